@@ -1,0 +1,1 @@
+"""Worked examples. They use only the public names of axialformer."""

@@ -1,0 +1,38 @@
+"""Straight lines between sightings: the paper's baseline, and the track that the models correct."""
+
+import numpy as np
+
+from .tracking import Tracking
+
+
+def fill_gaps(times: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Interpolate the NaNs along the first axis, holding the ends. A series that is all NaN stays so."""
+    series = values.reshape(len(times), -1).T.copy()
+    for row in series:
+        known = ~np.isnan(row)
+        if known.any():
+            row[~known] = np.interp(times[~known], times[known], row[known])
+    return series.T.reshape(values.shape)
+
+
+def centroid(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Average (time, agents, 2) over the agents, ignoring NaNs. It is NaN in a frame with no weight."""
+    known = ~np.isnan(points[..., 0])
+    weights = (weights * known).astype(points.dtype)[:, None]
+    with np.errstate(invalid="ignore"):
+        return (weights @ np.where(known[..., None], points, 0))[:, 0] / weights.sum(axis=-1)
+
+
+def interpolate_linearly(tracking: Tracking) -> np.ndarray:
+    """Return every agent's position in every frame, (time, agents, 2).
+
+    A player who is never seen stands at their team's centroid. Failing that, and for a ball that is never
+    seen, the centroid of everyone serves, and then the centre spot.
+    """
+    lines = fill_gaps(tracking.times, tracking.positions)
+    everyone = np.nan_to_num(centroid(lines, tracking.on_pitch))
+    positions = lines.copy()
+    for agent in np.flatnonzero(~tracking.seen.any(axis=0)):
+        team = centroid(lines, tracking.on_pitch & (tracking.sides == tracking.sides[agent]))
+        positions[:, agent] = np.where(np.isnan(team), everyone, team)
+    return positions
