@@ -1,0 +1,44 @@
+"""Our own fused kernels. Triton is imported at the first call, not with this module."""
+
+import importlib.util
+import os
+
+import torch
+from torch import Tensor
+
+from axialformer.pattern import Pattern
+
+_INSTALLED = importlib.util.find_spec("triton") is not None
+
+
+def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
+    reasons = []
+    if not _INSTALLED:
+        reasons.append("triton is not installed: install axialformer[triton]")
+    if query.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        reasons.append(f"it takes float32, float16 or bfloat16, got {query.dtype}")
+    if not 16 <= query.shape[-1] <= 128:
+        reasons.append(f"it takes head sizes from 16 to 128, got {query.shape[-1]}")
+    return reasons + _device_refusals(query.device)
+
+
+def _device_refusals(device: torch.device) -> list[str]:
+    if device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            return []
+        return ["CPU tensors need Triton's interpreter: set TRITON_INTERPRET=1 before Python starts"]
+    if device.type != "cuda" or torch.version.hip is not None:
+        return [f"it needs an NVIDIA GPU, got {'an AMD one' if device.type == 'cuda' else device.type}"]
+    card = torch.cuda.get_device_properties(device)
+    return (
+        [] if card.major >= 8 else [f"it needs compute capability 8.0 or more, got {card.major}.{card.minor}"]
+    )
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+    from axialformer.kernels.ops import attention
+
+    # The seed stays on the device, so nothing waits for it and a CUDA graph draws a new one at each replay.
+    seed = torch.randint(2**62, (), device=query.device) if dropout > 0 else None
+    masks = (pattern.query_mask, pattern.key_mask, pattern.first, pattern.end)
+    return attention(query, key, value, pattern.bias, *masks, seed, dropout)[0]

@@ -1,0 +1,1 @@
+"""Flash-style attention in Triton. Importing a module from here may import triton."""
