@@ -1,0 +1,51 @@
+"""Five axes onto the four that stock kernels take."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Takes (batch, heads, length, head_dim) queries, keys and values, and a 4-D mask or None.
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+LAUNCH_LIMIT = 65_535  # of a CUDA grid's second and third axes
+
+
+def attend_folded(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """Fold the group into the batch or into the heads, whichever is a view, and run the kernel."""
+    batch, groups, _, heads, _ = query.shape
+    if batch == 1 or groups == 1 or query.stride(0) == groups * query.stride(1):
+        if mask is not None:
+            shared = mask.shape[0] == mask.shape[1] == 1
+            mask = mask[0] if shared else mask.expand(batch, groups, -1, -1, -1).flatten(0, 1)
+        folded = [tensor.flatten(0, 1).transpose(1, 2) for tensor in (query, key, value)]
+        return _launched(kernel, *folded, mask).transpose(1, 2).unflatten(0, (batch, groups))
+    if mask is not None:
+        shared = mask.shape[1] == mask.shape[2] == 1
+        mask = mask[:, 0] if shared else mask.expand(-1, groups, heads, -1, -1).flatten(1, 2)
+    folded = [tensor.transpose(2, 3).flatten(1, 2) for tensor in (query, key, value)]
+    return _launched(kernel, *folded, mask).unflatten(1, (groups, heads)).transpose(2, 3)
+
+
+def _launched(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    if has_launch_limit(query):
+        for dim in (0, 1):
+            size = query.shape[dim]
+            if size > LAUNCH_LIMIT:
+                inputs = [tensor.split(LAUNCH_LIMIT, dim) for tensor in (query, key, value)]
+                shared = mask is None or mask.shape[dim] == 1
+                masks = [mask] * len(inputs[0]) if mask is None or shared else mask.split(LAUNCH_LIMIT, dim)
+                return torch.cat([_launched(kernel, *part) for part in zip(*inputs, masks, strict=True)], dim)
+    return kernel(query, key, value, mask)
+
+
+def has_launch_limit(query: Tensor) -> bool:
+    return query.is_cuda and not torch.compiler.is_exporting()
+
+
+def opened(additive: Tensor | None) -> Tensor | None:
+    """Let a row with nothing to read see every key: kernels disagree on such rows, and some give NaN."""
+    if additive is None:
+        return None
+    return additive.masked_fill(additive.detach().amax(-1, keepdim=True) == -math.inf, 0)

@@ -1,0 +1,67 @@
+"""A thin adapter over xformers' ``memory_efficient_attention``."""
+
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from axialformer.backends import tiling
+from axialformer.backends.folding import attend_folded, opened
+from axialformer.pattern import Pattern
+
+_ALIGNMENT = 8  # of the bias's strides
+
+
+def _operators() -> Any:
+    return import_module("xformers.ops")
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@torch.compiler.assume_constant_result
+def _install_problems() -> tuple[str, ...]:
+    try:
+        operators = _operators()
+    except (ImportError, OSError) as error:
+        return (f"xformers cannot be imported ({error}): pip install xformers==0.0.35",)
+    if not hasattr(operators, "memory_efficient_attention"):
+        return ("this release of xformers has no memory_efficient_attention: pip install xformers==0.0.35",)
+    return ()
+
+
+def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
+    reasons = list(_install_problems())
+    if not runs_on(query.device):
+        reasons.append(f"it needs CUDA tensors, got {query.device}")
+    if query.dtype == torch.float64:
+        reasons.append("it needs float32, bfloat16 or float16, got float64")
+    multiple = 16 // query.itemsize
+    if query.shape[-1] % multiple:
+        reasons.append(f"it needs a head size that is a multiple of {multiple}, got {query.shape[-1]}")
+    return reasons
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+    if pattern.first is not None:
+        return tiling.attend("xformers", query, key, value, pattern, dropout)
+    return _attend_whole(query, key, value, pattern, dropout)
+
+
+@tiling.kernel("xformers")
+def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+    keys = key.shape[2]
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is not None:
+            padded = F.pad(mask.expand(-1, -1, -1, keys), (0, -keys % _ALIGNMENT)).contiguous()
+            mask = padded[..., :keys].expand(*query.shape[:3], keys)
+            if mask.requires_grad and not query.requires_grad:  # or xformers drops the bias's gradient
+                query = query.detach().requires_grad_()
+        inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+        return _operators().memory_efficient_attention(*inputs, attn_bias=mask, p=dropout).transpose(1, 2)
+
+    return attend_folded(kernel, query, key, value, opened(pattern.additive(keys, query.dtype)))

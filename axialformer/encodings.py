@@ -1,0 +1,98 @@
+"""Timestamps as sinusoids: added to tokens, or as a rotation of queries and keys."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from axialformer.checks import check_clock, check_floating, check_sizes
+
+
+class _Sinusoids(nn.Module):
+    def __init__(self, *, min_period: float, max_period: float) -> None:
+        super().__init__()
+        if not 0 < min_period <= max_period < math.inf:
+            raise ValueError(
+                "periods must be finite with 0 < min_period <= max_period, "
+                f"got min_period={min_period!r} and max_period={max_period!r}"
+            )
+        self.min_period = min_period
+        self.max_period = max_period
+
+    def _phases(self, times: Tensor, dim: int) -> Tensor:
+        """Return ``(..., dim / 2)`` angles in float64. Nothing is stored, so a cast cannot round them."""
+        check_clock("times", times)
+        exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=times.device) / dim
+        periods = self.min_period * (self.max_period / self.min_period) ** exponents
+        times = times[..., None]
+        if times.dtype == torch.int64:
+            # float64 cannot hold Unix nanoseconds, but it holds both parts, and fmod is exact.
+            low = times % 2**10
+            times = (times - low).double().fmod(periods) + low
+        return times * (2 * math.pi / periods)
+
+    def extra_repr(self) -> str:
+        return f"min_period={self.min_period:g}, max_period={self.max_period:g}"
+
+
+class TimestampEncoding(_Sinusoids):
+    """Sinusoids of a timestamp, to add to tokens.
+
+    Sines and cosines are interleaved. Pair ``i`` has period
+    ``min_period * (max_period / min_period) ** (2 * i / dim)``. With times in seconds, the defaults give
+    the encoding of Vaswani et al. indexed by milliseconds.
+
+    Args:
+        dim: Size of the encoding, an even number.
+        min_period: The shortest period, in the unit of the times.
+        max_period: The bound on the longest period.
+
+    Example:
+        >>> times = 1.7e9 + torch.tensor([0.0, 0.04], dtype=torch.float64)
+        >>> TimestampEncoding(16)(times).shape
+        torch.Size([2, 16])
+    """
+
+    _like: Tensor
+
+    def __init__(
+        self, dim: int, *, min_period: float = 2 * math.pi * 1e-3, max_period: float = 2 * math.pi * 10
+    ) -> None:
+        super().__init__(min_period=min_period, max_period=max_period)
+        check_sizes(dim=dim)
+        if dim % 2:
+            raise ValueError(f"dim must be even, to hold sine and cosine pairs, got {dim}")
+        self.dim = dim
+        self.register_buffer("_like", torch.empty(0), persistent=False)  # follows the module's dtype
+
+    def forward(self, times: Tensor) -> Tensor:
+        """Encode float32, float64 or integer ``times`` as ``(..., dim)``, in the module's dtype."""
+        phases = self._phases(times, self.dim)
+        dtype = self._like.dtype
+        return torch.stack((phases.sin().to(dtype), phases.cos().to(dtype)), -1).flatten(-2)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, {super().extra_repr()}"
+
+
+class RotaryTime(_Sinusoids):
+    """Rotate queries and keys by their own times, so that attention depends on time differences alone.
+
+    Pass it to a layer as ``rotary=``. Channels ``i`` and ``i + head_dim / 2`` of each head turn together,
+    with period ``min_period * (max_period / min_period) ** (2 * i / head_dim)``.
+
+    Args:
+        min_period: The shortest period, in the unit of the times: a few frame intervals.
+        max_period: The bound on the longest period: a few times the longest gap that matters.
+    """
+
+    def forward(self, x: Tensor, times: Tensor) -> Tensor:
+        """Rotate ``x``, ``(..., head_dim)``, by ``times``, which broadcast to its leading axes."""
+        check_floating("x", x)
+        head_dim = x.shape[-1]
+        if head_dim % 2:
+            raise ValueError(f"x must have an even last axis, got shape {tuple(x.shape)}")
+        phases = self._phases(times, head_dim)
+        cos, sin = phases.cos().to(x.dtype), phases.sin().to(x.dtype)
+        swapped = x.roll(head_dim // 2, -1)
+        return torch.addcmul(x * torch.cat((cos, cos), -1), swapped, torch.cat((-sin, sin), -1))

@@ -1,0 +1,258 @@
+"""The layout for large inputs on a CPU: present tokens only, one cache-sized slab at a time.
+
+Tokens are the rows of one matrix. Sequences of similar length share a slab, which a whole sublayer runs on
+before the next is touched. So absent tokens cost nothing, and the wide intermediates stay small enough for
+the allocator to reuse: mapping fresh pages for them costs as much as the products that fill them.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from axialformer.layout import Axis, Layout, Partition, Slab, grouped
+
+SLAB_TOKENS = 2560
+SLAB_PADDING = 192  # padded tokens that cost as much as starting another slab
+FEWEST_MASKED_TOKENS = 512  # below this, finding the present tokens costs more than it saves
+
+
+def worth_packing(tokens: int, mask: Tensor | None) -> bool:
+    if mask is None:
+        return tokens > SLAB_TOKENS
+    return tokens >= FEWEST_MASKED_TOKENS and bool(mask.any())
+
+
+class PackedLayout(Layout):
+    def __init__(self, shape: tuple[int, int, int], mask: Tensor | None) -> None:
+        super().__init__(shape, None if mask is None or mask.all() else mask)
+        self._places = None if self.mask is None else self.mask.flatten().nonzero().squeeze(1)
+        self._count = shape[0] * shape[1] * shape[2] if self._places is None else len(self._places)
+
+    def enter(self, x: Tensor) -> Tensor:
+        rows = x.flatten(0, 2)
+        return rows if self._places is None else rows.index_select(0, self._places)
+
+    def leave(self, tokens: Tensor) -> Tensor:
+        if self._places is not None:
+            grid = tokens.new_zeros(self.shape[0] * self.shape[1] * self.shape[2], tokens.shape[1])
+            tokens = grid.index_copy_(0, self._places, tokens)
+        return tokens.unflatten(0, self.shape)
+
+    def partition(self, axis: Axis) -> Partition:
+        return _Buckets(axis, self.shape, self.mask, self._count)
+
+    def map_tokens(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        sizes = _even_parts(self._count, SLAB_TOKENS)
+        return _Rows(self._count, [(size,) for size in sizes]).map(lambda rows, _: function(rows), tokens)
+
+    def recomputed(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return function(tokens)
+        return checkpoint(function, tokens, use_reentrant=False)
+
+
+class _PackedSlab(Slab):
+    """``(sequences, 1, length)`` tokens, each sequence with its present tokens first."""
+
+    def __init__(
+        self,
+        axis: Axis,
+        shape: tuple[int, int, int],
+        present: Tensor | None,
+        clips: Tensor,
+        positions: Tensor,
+        exists: Tensor | None,
+    ) -> None:
+        super().__init__(axis, shape, present)
+        self._clips = clips[:, None, None]
+        self._positions = positions[:, None]
+        self._exists = exists  # (sequences, whole length), or None if nothing was left out
+
+    def grouped(self, tokens: Tensor) -> Tensor:
+        return tokens
+
+    def ungrouped(self, sequences: Tensor) -> Tensor:
+        return sequences
+
+    def of_frames(self, table: Tensor) -> Tensor:
+        frames = self._positions // self.shape[2] if self.axis == "clip" else self._positions
+        return table[0, frames] if len(table) == 1 else table[self._clips, frames]
+
+    def at_positions(self, tensor: Tensor, dim: int) -> Tensor:
+        if self._exists is None or tensor.shape[dim] == 1:
+            return tensor
+        sequences, _, length = self._positions.shape
+        tensor = tensor.expand(sequences, *tensor.shape[1:]).movedim(dim, -1)
+        index = self._positions.view(sequences, *[1] * (tensor.dim() - 2), length)
+        return tensor.gather(-1, index.expand(*tensor.shape[:-1], length)).movedim(-1, dim)
+
+    def renumbered(self, index: Tensor) -> Tensor:
+        if self._exists is None:
+            return index
+        return F.pad(self._exists.cumsum(1), (1, 0))[:, None].gather(2, index)
+
+
+class _Buckets(Partition):
+    """Sequences in order of length, in buckets. A bucket is one slab, but a long clip is cut into several."""
+
+    def __init__(self, axis: Axis, shape: tuple[int, int, int], mask: Tensor | None, count: int) -> None:
+        rows = torch.arange(count) if mask is None else mask.flatten().cumsum(0) - 1
+        rows = grouped(rows.view(shape), axis)
+        batch, groups, whole = rows.shape
+        if mask is None:
+            order = torch.arange(batch * groups)
+            runs = [(whole, batch * groups)]
+        else:
+            mask = grouped(mask, axis).flatten(0, 1)
+            lengths, order = mask.sum(1).sort(descending=True, stable=True)
+            distinct, repeats = lengths.unique_consecutive(return_counts=True)
+            runs = [run for run in zip(distinct.tolist(), repeats.tolist(), strict=True) if run[0]]
+        buckets = _bucket(runs)
+        self._sizes = [size for size, _ in buckets]
+        order = order[: sum(self._sizes)]
+        self._clips, self._groups = order // groups, order % groups
+        rows = rows.flatten(0, 1)
+        positions, present = torch.arange(whole)[None], None
+        if mask is not None:
+            mask, lengths = mask[order], lengths[: len(order), None]
+            steps = positions[:, : runs[0][0]]
+            present = steps < lengths
+            # Padding repeats a sequence's last position, which keeps times and windows in order.
+            positions = mask.nonzero()[:, 1][lengths.cumsum(0)[:] - lengths + steps.minimum(lengths - 1)]
+            rows = rows[order[:, None], positions]
+
+        slabs: list[Slab] = []
+        pieces: list[tuple[Tensor, Tensor | None]] = []
+        self._bucket_of_slab: list[int] = []
+        start = 0
+        for number, (size, length) in enumerate(buckets):
+            here = slice(start, start + size)
+            start += size
+            padded = present is not None and not present[start - 1, length - 1]
+            offset = 0
+            for part in _even_parts(length, SLAB_TOKENS) if axis == "clip" else [length]:
+                cut = slice(offset, offset + part)
+                offset += part
+                real = present[here, None, cut] if present is not None and padded else None
+                exists = None if mask is None else mask[here]
+                where = positions[:, cut] if mask is None else positions[here, cut]
+                slabs.append(_PackedSlab(axis, shape, real, self._clips[here], where, exists))
+                pieces.append((rows[here, None, cut], real))
+                self._bucket_of_slab.append(number)
+        super().__init__(slabs)
+        shapes = [tuple(index.shape) for index, _ in pieces]
+        self._rows = _Rows(count, shapes, None if mask is None and axis != "time" else pieces)
+
+    def share_out(self, tensor: Tensor) -> Sequence[Tensor]:
+        batch, groups = tensor.shape[:2]
+        if batch == groups == 1:
+            return [tensor] * len(self.slabs)
+        # One gather and one split, so that backward builds the whole gradient once.
+        index = (self._clips % batch) * groups + self._groups % groups
+        buckets = tensor.flatten(0, 1).index_select(0, index).unsqueeze(1).split(self._sizes)
+        return [buckets[number] for number in self._bucket_of_slab]
+
+    def map(self, function: Callable[[Tensor, int], Tensor], tokens: Tensor) -> Tensor:
+        return self._rows.map(function, tokens)
+
+
+def _even_parts(total: int, most: int) -> list[int]:
+    parts = -(-total // most)
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
+def _bucket(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Turn ``(length, sequences)`` runs, longest first, into ``(sequences, padded length)`` buckets."""
+    buckets: list[tuple[int, int]] = []
+    padding = 0
+    for length, waiting in runs:
+        if buckets:
+            size, longest = buckets[-1]
+            joining = min(
+                waiting, SLAB_TOKENS // longest - size, (SLAB_PADDING - padding) // (longest - length)
+            )
+            if joining > 0:
+                buckets[-1] = (size + joining, longest)
+                padding += joining * (longest - length)
+                waiting -= joining
+        if waiting:
+            buckets += [(size, length) for size in _even_parts(waiting, max(1, SLAB_TOKENS // length))]
+            padding = 0
+    return buckets
+
+
+class _Rows:
+    """Deals the rows of a matrix out to pieces, and collects them. Each is the other's gradient."""
+
+    def __init__(
+        self,
+        count: int,
+        shapes: Sequence[tuple[int, ...]],
+        pieces: Sequence[tuple[Tensor, Tensor | None]] | None = None,
+    ) -> None:
+        """``pieces`` has each piece's row numbers and which are not padding. Without it, rows go in order."""
+        self._count = count
+        self._shapes = shapes
+        self._sizes = [torch.Size(shape).numel() for shape in shapes]
+        self._moves = None if pieces is None else [self._move(*piece) for piece in pieces]
+
+    def _move(self, rows: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        source = rows.flatten()
+        if real is None:
+            return source, source, None
+        padding = (~real).flatten().nonzero().squeeze(1)
+        return source, source.index_fill(0, padding, self._count), padding  # padding lands in a spare row
+
+    def deal(self, matrix: Tensor) -> Iterable[Tensor]:
+        if self._moves is None:
+            for piece, shape in zip(matrix.split(self._sizes), self._shapes, strict=True):
+                yield piece.unflatten(0, shape)
+            return
+        for (source, _, padding), shape in zip(self._moves, self._shapes, strict=True):
+            piece = matrix.index_select(0, source)
+            yield (piece if padding is None else piece.index_fill_(0, padding, 0)).unflatten(0, shape)
+
+    def collect(self, pieces: Iterable[Tensor]) -> Tensor:
+        start = 0
+        for number, piece in enumerate(pieces):
+            piece = piece.flatten(0, -2)
+            if number == 0:
+                matrix = piece.new_empty(self._count + 1, piece.shape[1])
+            if self._moves is None:
+                matrix[start : start + len(piece)] = piece
+                start += len(piece)
+            else:
+                matrix.index_copy_(0, self._moves[number][1], piece)
+        return matrix.resize_(self._count, matrix.shape[1])
+
+    def map(self, function: Callable[[Tensor, int], Tensor], matrix: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self.collect(function(piece, number) for number, piece in enumerate(self.deal(matrix)))
+        pieces = _Deal.apply(self, matrix)
+        return _Collect.apply(self, *(function(piece, number) for number, piece in enumerate(pieces)))
+
+
+class _Deal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: _Rows, matrix: Tensor) -> tuple[Tensor, ...]:
+        ctx.rows = rows
+        return tuple(rows.deal(matrix))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
+        return None, _Collect.apply(ctx.rows, *gradients)
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: _Rows, *pieces: Tensor) -> Tensor:
+        ctx.rows = rows
+        return rows.collect(pieces)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *_Deal.apply(ctx.rows, gradient)

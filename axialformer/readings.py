@@ -1,0 +1,170 @@
+"""From a call's masks, clocks and bias to what each slab's queries read."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from axialformer.layout import Axis, Slab, grouped
+from axialformer.pattern import Pattern
+from axialformer.scene import Scene
+from axialformer.windows import Window, context_clock, edges, frame_clock, spans
+
+
+class Reading(NamedTuple):
+    pattern: Pattern
+    has_key: Tensor | None  # (batch, group, queries); None if every present query has one
+    times: Tensor | None  # (batch, group, queries), finite, for a rotation
+
+
+class Keys(NamedTuple):
+    """What decides who reads a set of keys."""
+
+    axis: Axis  # "clip" if all agents read the same, else "time"
+    length: int
+    readable: Tensor | None  # (batch, agents or 1, length)
+    clock: Tensor | None  # (batch, length), sorted, for a window
+
+
+class Context(NamedTuple):
+    """The context with zeros under its mask and, if a window needs that, in time order."""
+
+    features: Tensor  # (batch, length, agents or 1, context_dim)
+    keys: Keys
+    times: Tensor | None = None  # (batch, length), finite, for a rotation
+    order: Tensor | None = None  # (batch, length): where each item stood in the caller's context
+
+
+def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first & second
+
+
+def sorted_frames(scene: Scene, window: Window) -> Tensor:
+    if scene.times is None:
+        return scene.frame_times()
+    times = scene.times
+    return scene.once(
+        ("clock", window.past, window.future), lambda: frame_clock(times, scene.frames_exist(), window)
+    )
+
+
+def frame_edges(scene: Scene, window: Window, key_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    key = ("edges", window.past, window.future, key_dtype)
+    return scene.once(key, lambda: edges(sorted_frames(scene, window), window, key_dtype))
+
+
+def rotation_times(scene: Scene) -> Tensor:
+    if scene.times is None:
+        return scene.frame_times().double()
+    exist = scene.frames_exist()
+    return scene.times if exist is None else scene.times.where(exist, 0)
+
+
+def reading(scene: Scene, pattern: Pattern, keys: int, times: Tensor | None) -> Reading:
+    """Work out which queries have something to read."""
+    _, readable, first, end, bias = pattern
+    if keys == 0:
+        has_key = torch.zeros((1, 1, 1), dtype=torch.bool, device=scene.device)
+    elif bias is not None:
+        has_key = (bias != -math.inf).any(-1).any(2)  # unreadable keys are already -inf
+    elif first is None or end is None:
+        if readable is None:
+            return Reading(pattern, None, times)
+        has_key = readable.any(2, keepdim=True)
+    elif readable is None:
+        has_key = end > first
+    else:
+        before = F.pad(readable.cumsum(2), (1, 0))
+        has_key = before.take_along_dim(end, 2) > before.take_along_dim(first, 2)
+    return Reading(pattern, None if scene.eager and has_key.all() else has_key, times)
+
+
+def self_readings(scene: Scene, axis: Axis, window: Window | None, rotary: bool) -> list[Reading]:
+    """Tokens read the others of their own sequence."""
+    partition = scene.partition(axis)
+    nothing = [None] * len(partition.slabs)
+    key_masks = nothing if scene.key_mask is None else partition.share_out(grouped(scene.key_mask, axis))
+    biases = nothing if scene.pair_bias is None or axis != "agents" else partition.share_out(scene.pair_bias)
+    times = rotation_times(scene) if rotary else None
+    ranges: Sequence[Tensor] = ()
+    if window is not None:
+        clock = sorted_frames(scene, window)
+        ranges = spans(*frame_edges(scene, window, clock.dtype), clock)
+
+    readings = []
+    for slab, key_mask, bias in zip(partition.slabs, key_masks, biases, strict=True):
+        readable = both(slab.present, None if key_mask is None else slab.at_positions(key_mask, 2))
+        first, end = [slab.renumbered(slab.of_frames(index)) for index in ranges] or (None, None)
+        if bias is not None:
+            bias = _cleaned(slab.at_positions(slab.at_positions(bias, 3), 4), slab, readable)
+        pattern = Pattern(slab.present, readable, first, end, bias)
+        slab_times = None if times is None else slab.of_frames(times)
+        if key_mask is None and bias is None:  # every token reads itself
+            readings.append(Reading(pattern, None, slab_times))
+        else:
+            readings.append(reading(scene, pattern, scene.shape[1 if axis == "time" else 2], slab_times))
+    return readings
+
+
+def _cleaned(bias: Tensor, slab: Slab, readable: Tensor | None) -> Tensor:
+    """Overwrite the pairs that are never read, since a bias computed from padding may be NaN there."""
+    pairs = both(
+        None if slab.present is None else slab.present[:, :, None, :, None],
+        None if readable is None else readable[:, :, None, None, :],
+    )
+    return bias if pairs is None else bias.where(pairs, -math.inf)
+
+
+def prepared_context(scene: Scene, features: Tensor, window: Window | None, rotary: bool) -> Context:
+    features = features if features.dim() == 4 else features.unsqueeze(2)
+    readable, times, used = scene.context_mask, scene.context_times, None
+    if readable is not None:
+        readable = readable if readable.dim() == 3 else readable.unsqueeze(2)
+        used = readable.any(2)
+        features = features.where((used.unsqueeze(2) if features.shape[2] == 1 else readable).unsqueeze(3), 0)
+        readable = readable.transpose(1, 2)
+    shared = features.shape[2] == 1 and (readable is None or readable.shape[1] == 1)
+    keys = Keys("clip" if shared else "time", features.shape[1], readable, None)
+    if window is None and not rotary:
+        return Context(features, keys)
+    if times is None:
+        if features.shape[1]:
+            raise ValueError(
+                "context_times is needed, because cross-attention has a window or rotary time. For a context "
+                "with no times, such as a map, pass context_window=Window() to a stack or window=Window() "
+                "to a layer"
+            )
+        times = scene.frame_times()[:, :0]
+    finite = times if used is None else times.where(used, 0)
+    if window is None:
+        return Context(features, keys, finite)
+    clock, order = context_clock(times, used, window).sort(dim=1, stable=True)
+    clips = torch.arange(features.shape[0], device=scene.device)[:, None]
+    readable = None if readable is None else readable.take_along_dim(order[:, None], 2)
+    keys = keys._replace(readable=readable, clock=clock)
+    return Context(features[clips, order], keys, finite.gather(1, order), order)
+
+
+def cross_readings(scene: Scene, keys: Keys, window: Window | None, rotary: bool) -> list[Reading]:
+    """Tokens read something other than themselves: a context, or a stream's memory."""
+    partition = scene.partition(keys.axis)
+    nothing = [None] * len(partition.slabs)
+    key_masks = nothing if keys.readable is None else partition.share_out(keys.readable)
+    times = rotation_times(scene) if rotary else None
+    ranges: Sequence[Tensor] = ()
+    if window is not None and keys.clock is not None:
+        ranges = spans(*frame_edges(scene, window, keys.clock.dtype), keys.clock)
+
+    readings = []
+    for slab, readable in zip(partition.slabs, key_masks, strict=True):
+        first, end = [slab.of_frames(index) for index in ranges] or (None, None)
+        pattern = Pattern(slab.present, readable, first, end)
+        readings.append(
+            reading(scene, pattern, keys.length, None if times is None else slab.of_frames(times))
+        )
+    return readings

@@ -1,0 +1,81 @@
+"""The state of a stream, which belongs to the caller."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from axialformer.memory import Memory
+from axialformer.windows import extremes
+
+Index = int | Sequence[int] | Tensor
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class StreamState:
+    """What ``step`` remembers. Get the first from ``step(x, None)``.
+
+    A state never changes: each method, like ``step``, returns a new one and leaves the old one usable.
+    """
+
+    _memories: tuple[Memory, ...]
+    _latest: Tensor  # (batch, 1): the time of each clip's last frame
+    _frames: Tensor | None  # (batch, 1): frames so far, if they stand in for times
+    _agents: int
+    _model: tuple[object, ...]  # sizes and windows of the layers that made it
+
+    def reset(self, *, clip: Index | None = None, agent: Index | None = None) -> "StreamState":
+        """Forget the past of some clips or agent slots.
+
+        ``reset(clip=1)`` restarts a clip, with its clock and its context. ``reset(clip=1, agent=4)`` frees
+        one slot for a new agent, which still reads the shared context.
+
+        Args:
+            clip: An index, a list of them or a boolean mask. By default, every clip.
+            agent: The same for agent slots. By default, the clips as a whole.
+        """
+        clips = self._chosen("clip", clip, len(self._latest))
+        slots = clips[:, None] & self._chosen("agent", agent, self._agents)
+        if agent is not None:
+            clips = torch.zeros_like(clips)
+        return replace(
+            self,
+            _memories=tuple(memory.forgetting(clips, slots) for memory in self._memories),
+            _latest=self._latest.masked_fill(clips[:, None], extremes(self._latest.dtype)[0]),
+            _frames=None if self._frames is None else self._frames.masked_fill(clips[:, None], 0),
+        )
+
+    def to(self, device: torch.device | str) -> "StreamState":
+        """Return the state on another device."""
+        return replace(
+            self,
+            _memories=tuple(memory.to(torch.device(device)) for memory in self._memories),
+            _latest=self._latest.to(device),
+            _frames=None if self._frames is None else self._frames.to(device),
+        )
+
+    def detach(self) -> "StreamState":
+        """Return the state cut off from the autograd graph, to truncate backpropagation through time."""
+        return replace(self, _memories=tuple(memory.detach() for memory in self._memories))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the remembered keys and values, with the room kept for more."""
+        return sum(memory.store.buffer.untyped_storage().nbytes() for memory in self._memories)
+
+    def __repr__(self) -> str:
+        return f"StreamState(batch={len(self._latest)}, agents={self._agents}, nbytes={self.nbytes})"
+
+    def _chosen(self, name: str, index: Index | None, size: int) -> Tensor:
+        chosen = torch.full((size,), index is None, device=self._latest.device)
+        if index is not None:
+            wanted = torch.as_tensor(index, device="cpu")
+            try:
+                if wanted.numel():
+                    chosen.copy_(
+                        torch.zeros(size, dtype=torch.bool).index_put_((wanted,), torch.tensor(True))
+                    )
+            except (IndexError, RuntimeError) as error:
+                raise IndexError(f"{name} must choose among {size} {name}s, got {index!r}") from error
+        return chosen

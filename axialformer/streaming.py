@@ -1,0 +1,177 @@
+"""One ``step`` of a stream: new tokens read what the state remembers."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from axialformer.attention import Attention, CrossAttention, TemporalAttention, TokenFunction, Wrapper
+from axialformer.layout import Axis
+from axialformer.memory import Memory
+from axialformer.readings import Keys, both, cross_readings, rotation_times, sorted_frames
+from axialformer.scene import Scene
+from axialformer.state import StreamState
+from axialformer.windows import CAUSAL, Window, edges, extremes, limiting
+
+_LEAST_ROOM = 16
+
+
+class Step:
+    """Runs the temporal and cross layers against their memories, and gathers the next state."""
+
+    def __init__(self, scene: Scene, state: StreamState | None, parts: Sequence[nn.Module]) -> None:
+        """``parts`` are the model's temporal and cross layers, in the order in which they will be bound."""
+        layers = [_streamable(part) for part in parts]
+        model = tuple((type(layer).__name__, layer.dim, layer.num_heads, layer.window) for layer in layers)
+        batch, time, agents = scene.shape
+        frames = None
+        if state is not None:
+            _check_continues(scene, state, model)
+        if scene.times is None:
+            frames = torch.zeros((batch, 1), dtype=torch.int64, device=scene.device)
+            frames = frames if state is None or state._frames is None else state._frames
+            scene.times = frames + scene.frame_times()
+        never = scene.times.new_full((batch, 1), extremes(scene.times.dtype)[0])
+        self._before = never if state is None else state._latest
+        self._started = self._before != never
+        clock = sorted_frames(scene, CAUSAL)
+        _check_advances(scene.times, scene.frames_exist(), self._before)
+        self._clock = clock.maximum(self._before)
+        self._scene = scene
+        self._old: Sequence[Memory | None] = [None] * len(layers) if state is None else state._memories
+        self._new: list[Memory] = []
+        self._rest = (
+            self._clock[:, -1:] if time else self._before,
+            None if frames is None else frames + time,
+            agents,
+            model,
+        )
+
+    def state(self) -> StreamState:
+        return StreamState(tuple(self._new), *self._rest)
+
+    def bind(self, layer: Attention, wrap: Wrapper) -> TokenFunction:
+        if isinstance(layer, TemporalAttention):
+            return lambda tokens: wrap(lambda x: self._temporal(layer, x), tokens)
+        assert isinstance(layer, CrossAttention)
+        return lambda tokens: wrap(lambda x: self._cross(layer, x), tokens)
+
+    def _temporal(self, layer: TemporalAttention, tokens: Tensor) -> Tensor:
+        scene = self._scene
+        (slab,) = scene.partition("time").slabs
+        times = None if layer.rotary is None else slab.of_frames(rotation_times(scene))
+        query, key, value = layer._project(tokens, slab, times)
+        readable = both(scene.mask, scene.key_mask)
+        readable = tokens.new_ones(scene.shape, dtype=torch.bool) if readable is None else readable
+        memory = Memory.of(key, value, self._clock, readable.transpose(1, 2), times is not None)
+        number = len(self._new)
+        old = self._old[number]
+        if old is not None:
+            _check_alike(old, memory)
+            if not old.has_room(memory.length):
+                # Room differs by layer, so that the layers do not all copy on the same frame.
+                spare = 0 if torch.is_grad_enabled() else max(_LEAST_ROOM, old.length // 4) + number
+                old = old.compacted(self._horizon(layer.window, old), memory.length + spare)
+            memory = old.appended(memory)
+        self._new.append(memory)
+        (reading,) = cross_readings(scene, _keys("time", memory), layer.window, False)
+        return layer._read(query, *memory.keys_and_values(), reading, slab)
+
+    def _cross(self, layer: CrossAttention, tokens: Tensor) -> Tensor:
+        scene = self._scene
+        memory = self._old[len(self._new)]
+        if memory is None or (scene.context is not None and scene.context.shape[1]):
+            memory = self._with_new_context(layer, memory, tokens)
+        self._new.append(memory)
+        keys = _keys("clip" if memory.readable.shape[1] == 1 else "time", memory)
+        (slab,) = scene.partition(keys.axis).slabs
+        # Every layer with this window has remembered the same items.
+        (reading,) = layer._readings(scene, keys, memory.rotated)
+        return layer._read(layer._query(tokens, slab, reading.times), *memory.keys_and_values(), reading, slab)
+
+    def _with_new_context(self, layer: CrossAttention, old: Memory | None, tokens: Tensor) -> Memory:
+        scene, window = self._scene, limiting(layer.window)
+        batch = scene.shape[0]
+        if scene.context is None:
+            scene.context = tokens.new_empty(batch, 0, layer.context_dim)
+        context = layer._context(scene)
+        key, value = (each.expand(batch, -1, -1, -1, -1) for each in layer._keys(context))
+        _, length, readable, times = context.keys
+        readable = key.new_ones((1, 1, 1), dtype=torch.bool) if readable is None else readable
+        readable = readable.expand(batch, max(key.shape[1], readable.shape[1]), length)
+        times = self._before.new_zeros((1, length)) if times is None else times
+        new = Memory.of(key, value, times.expand(batch, length), readable, layer._rotates(scene))
+        if window is None and (readable.any(1) & self._started).any():
+            raise ValueError(
+                "context must come with a clip's first frames when cross-attention has no window, since "
+                "earlier frames would have read it. For events that arrive later, use Window(future=0)"
+            )
+        if old is not None and old.length:
+            _check_alike(old, new)
+            new = old.compacted(self._horizon(window, old), length, key.shape[1]).appended(new)
+        return new.compacted(self._horizon(window, new), 0)
+
+    def _horizon(self, window: Window | None, memory: Memory) -> Tensor:
+        """The earliest time that any frame of this step or a later one can read."""
+        return edges(self._before, window or Window(), memory.times.dtype)[0]
+
+
+def _keys(axis: Axis, memory: Memory) -> Keys:
+    return Keys(axis, memory.length, memory.readable, memory.times)
+
+
+def _streamable(part: nn.Module) -> Attention:
+    if not isinstance(part, Attention) or type(part).forward not in (
+        TemporalAttention.forward,
+        CrossAttention.forward,
+    ):
+        raise TypeError(
+            f"cannot stream: {type(part).__name__} has its own forward, so its reach in time is unknown"
+        )
+    window = part.window or Window()
+    timeless = isinstance(part, CrossAttention) and limiting(window) is None
+    if window.future > 0 and not timeless:
+        reach = "all of" if window.future == math.inf else f"{window.future} into"
+        raise ValueError(
+            f"cannot stream: {type(part).__name__} with window={part.window} reads {reach} the future. "
+            "Give it a window with future=0, such as CAUSAL"
+        )
+    return part
+
+
+def _check_continues(scene: Scene, state: StreamState, model: tuple[object, ...]) -> None:
+    if not isinstance(state, StreamState):
+        raise TypeError(f"state must be None or what the last step returned, got {type(state).__name__}")
+    if state._model != model:
+        raise ValueError("state comes from a model with other layers, sizes or windows")
+    batch, _, agents = scene.shape
+    if (batch, agents) != (len(state._latest), state._agents):
+        raise ValueError(
+            f"x must have batch={len(state._latest)} and agents={state._agents}, like the stream so far, got "
+            f"batch={batch} and agents={agents}. Keep a slot for each agent, and mask the empty ones"
+        )
+    if state._latest.device != scene.device:
+        raise ValueError(f"state must be on {scene.device}, like x, got {state._latest.device}: use state.to")
+    before = None if state._frames is not None else state._latest.dtype
+    now = None if scene.times is None else scene.times.dtype
+    if now != before:
+        raise ValueError(f"times must be {before}, like the stream so far, got {now}")
+
+
+def _check_advances(times: Tensor, exists: Tensor | None, before: Tensor) -> None:
+    stale = times <= before if exists is None else (times <= before) & exists
+    if stale.any():
+        clip, index = stale.nonzero()[0].tolist()
+        raise ValueError(
+            f"times must be later than the last step's {before[clip].item()} in clip {clip}, got "
+            f"{times.expand_as(stale)[clip, index].item()}. If the clock restarted, use state.reset(clip={clip})"
+        )
+
+
+def _check_alike(old: Memory, new: Memory) -> None:
+    for name, before, now in (("context_times", old.times, new.times), ("keys", old.pairs, new.pairs)):
+        if before.dtype != now.dtype:
+            raise TypeError(f"{name} must be {before.dtype}, like the stream so far, got {now.dtype}")
+    if old.rotated != new.rotated:
+        raise ValueError("context_times must come with all of a stream's context, or with none of it")

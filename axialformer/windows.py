@@ -1,0 +1,150 @@
+"""Windows on a clock, turned into ranges of key indices. All comparing of times happens here."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+_INT64 = torch.iinfo(torch.int64)
+
+
+@dataclass(frozen=True)
+class Window:
+    """A query at time ``t`` reads the keys in ``[t - past, t + future]``, both ends included.
+
+    Args:
+        past: How far back to read, in the unit of ``times``, or in frames if there are none.
+        future: How far ahead to read.
+
+    Example:
+        >>> Window(past=2.0, future=0)
+        Window(past=2.0, future=0)
+    """
+
+    past: float = math.inf
+    future: float = math.inf
+
+    def __post_init__(self) -> None:
+        for name, reach in (("past", self.past), ("future", self.future)):
+            if not isinstance(reach, Real) or not reach >= 0:
+                raise ValueError(f"{name} is a distance in time, so it must be 0 or more, got {reach!r}")
+            object.__setattr__(self, name, int(reach) if isinstance(reach, Integral) else float(reach))
+
+
+#: The whole past and none of the future.
+CAUSAL = Window(future=0)
+
+
+def limiting(window: Window | None) -> Window | None:
+    """Return the window, or None if it excludes nothing."""
+    return None if window is None or window.past == window.future == math.inf else window
+
+
+def extremes(dtype: torch.dtype) -> tuple[float, float]:
+    """Return stand-ins for "before everything" and "after everything" on a clock."""
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min, limits.max
+
+
+def frame_clock(times: Tensor, exists: Tensor | None, window: Window) -> Tensor:
+    """Check ``(batch, time)`` times, and give each empty frame the time before it, so that they are sorted."""
+    if exists is not None:
+        times = times.where(exists, extremes(times.dtype)[0])
+    return _checked(times, exists, "times", True, _shortest_reach(window))
+
+
+def context_clock(times: Tensor, readable: Tensor | None, window: Window) -> Tensor:
+    """Check ``(batch, length)`` times, and date masked context after everything else."""
+    if readable is not None:
+        times = times.where(readable, extremes(times.dtype)[1])
+    return _checked(times, readable, "context_times", False, _shortest_reach(window))
+
+
+def edges(times: Tensor, window: Window, key_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the earliest and latest key time that a query at each of ``times`` reads."""
+    if not (times.is_floating_point() or key_dtype.is_floating_point):
+        past, future = _ticks(window.past), _ticks(window.future)
+        earliest = times.clamp(min=_INT64.min + past) - past
+        latest = times.clamp(max=_INT64.max - future) + future
+    else:
+        eps = max(torch.finfo(dtype).eps for dtype in (times.dtype, key_dtype) if dtype.is_floating_point)
+        # A reach of 0 on one dtype involves no arithmetic, so it gets no slack: CAUSAL cannot leak.
+        exact = times.dtype == key_dtype
+        times = times.double()
+        earliest, latest = (
+            times if exact and reach == 0 else times + sign * (reach + _slack(times, reach, eps))
+            for sign, reach in ((-1, window.past), (1, window.future))
+        )
+    lowest, highest = extremes(earliest.dtype)
+    return (
+        torch.full_like(earliest, lowest) if window.past == math.inf else earliest,
+        torch.full_like(latest, highest) if window.future == math.inf else latest,
+    )
+
+
+def spans(earliest: Tensor, latest: Tensor, key_times: Tensor) -> tuple[Tensor, Tensor]:
+    """Return, for each query, the first of the sorted keys in its window and one past the last."""
+    keys = key_times.to(earliest.dtype).contiguous()
+    if keys.shape[0] == 1:
+        keys = keys[0]
+    else:
+        earliest, latest = (edge.expand(keys.shape[0], -1) for edge in (earliest, latest))
+    return (
+        torch.searchsorted(keys, earliest.contiguous()),
+        torch.searchsorted(keys, latest.contiguous(), right=True),
+    )
+
+
+def _slack(times: Tensor, reach: float, eps: float) -> Tensor:
+    """Bound the rounding in a difference of times: from storing them, and from the sums that made them."""
+    return times.abs() * (1.5 * eps) + reach * eps ** (2 / 3)
+
+
+def _ticks(reach: float) -> int:
+    if reach >= _INT64.max:
+        return _INT64.max
+    return int(reach) if reach == int(reach) else int(reach * (1 + 2**-50))  # 0.29 * 100 is 29
+
+
+def _shortest_reach(window: Window) -> float:
+    return float(min(window.past or math.inf, window.future or math.inf))
+
+
+def _check(times: Tensor, real: Tensor | None, name: str, in_order: bool, reach: float) -> Tensor:
+    def refuse(wrong: Tensor, problem: str) -> None:
+        wrong = wrong if real is None else wrong & real
+        if wrong.any():
+            clip, index = wrong.nonzero()[0].tolist()
+            raise ValueError(
+                f"{name} is {times[clip, index].item()} at index {index} of clip {clip}: {problem}"
+            )
+
+    if times.is_floating_point():
+        refuse(~times.isfinite(), "times must be finite, except where they are masked")
+    if times.dtype == torch.float32:
+        largest = min(2**24, reach / 15 / torch.finfo(torch.float32).eps)  # slack under a tenth of the reach
+        refuse(
+            times.abs() > largest,
+            "float32 is too coarse there to place the window's edges. Keep the clock in float64 or integers",
+        )
+    if not in_order:
+        return times.clone(memory_format=torch.contiguous_format)
+    latest = times.contiguous().cummax(1).values
+    refuse(
+        times < latest,
+        "earlier than a frame before it, and a window needs frames in time order. If the clock restarts, as "
+        "between periods, make each period a clip or offset it by more than the window. Mask padded frames",
+    )
+    return latest
+
+
+# A compiled graph cannot branch on values, so it calls the check as one opaque operator.
+_check_op = torch.library.custom_op("axialformer::check_clock", _check, mutates_args=())
+_check_op.register_fake(lambda times, *_: times.new_empty(times.shape))
+
+
+def _checked(times: Tensor, real: Tensor | None, name: str, in_order: bool, reach: float) -> Tensor:
+    check = _check_op if torch.compiler.is_compiling() or times.is_meta else _check
+    return check(times.detach(), real, name, in_order, reach)
