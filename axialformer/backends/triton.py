@@ -40,5 +40,4 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
 
     # The seed stays on the device, so nothing waits for it and a CUDA graph draws a new one at each replay.
     seed = torch.randint(2**62, (), device=query.device) if dropout > 0 else None
-    masks = (pattern.query_mask, pattern.key_mask, pattern.first, pattern.end)
-    return attention(query, key, value, pattern.bias, *masks, seed, dropout)[0]
+    return attention(query, key, value, *pattern, seed, dropout)[0]

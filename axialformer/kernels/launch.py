@@ -10,11 +10,18 @@ from torch import Tensor
 
 from axialformer.kernels.backward import bias_grad_kernel, key_value_grad_kernel, query_grad_kernel
 from axialformer.kernels.forward import forward_kernel
+from axialformer.kernels.job import Job
 from axialformer.kernels.masks import Masks
-from axialformer.kernels.scores import RANDOM_BITS, Dropout, Inputs, Scoring, Statistics
+from axialformer.kernels.scores import RANDOM_BITS, Dropout, Scoring, Statistics
 from axialformer.kernels.tiles import Tiles, choose_splits, choose_tiles, register_pressure
 from axialformer.kernels.views import Sizes, disguise, is_aligned, matrices, scalars, statistic, vectors
 from axialformer.pattern import Pattern
+
+
+def _masks(rows: Tensor | None, columns: Tensor | None, first: Tensor | None, end: Tensor | None) -> Masks:
+    return Masks(
+        scalars(rows), scalars(columns), scalars(first), scalars(end), tl.constexpr(first is not None)
+    )
 
 
 class Attention(NamedTuple):
@@ -28,18 +35,16 @@ class Attention(NamedTuple):
     dropout: float
     output_grad: Tensor | None = None
 
-    def activations(self) -> list[Tensor]:
-        tensors = (self.query, self.key, self.value, self.output_grad)
-        return [tensor for tensor in tensors if tensor is not None]
-
-    def inputs(self) -> Inputs:
-        return Inputs(*map(vectors, self.activations()))
+    def logits_shape(self) -> tuple[int, int, int, int, int]:
+        batch, groups, queries, heads, _ = self.query.shape
+        return batch, groups, heads, queries, self.key.shape[2]
 
     def tiles(self, rows: int, columns: int) -> Tiles:
+        tensors = (self.query, self.key, self.value, self.output_grad)
         pressure = register_pressure(
             self.query.shape[-1],
             half=self.query.element_size() == 2,
-            aligned=all(map(is_aligned, self.activations())),
+            aligned=all(is_aligned(tensor) for tensor in tensors if tensor is not None),
             bias_or_dropout=self.pattern.bias is not None or self.seed is not None,
         )
         return choose_tiles(rows, columns, pressure)
@@ -55,14 +60,14 @@ class Attention(NamedTuple):
 
     def masks_by_query(self) -> Masks:
         pattern = self.pattern
-        return Masks(*map(scalars, (pattern.query_mask, pattern.key_mask, pattern.first, pattern.end)))
+        return _masks(pattern.query_mask, pattern.key_mask, pattern.first, pattern.end)
 
     def masks_by_key(self) -> Masks:
         """Turn the windows round: they never fall, so the queries that read a key are a range too."""
         pattern, first, end = self.pattern, None, None
         if pattern.first is not None and pattern.end is not None:
             first, end = self._queries_past(pattern.end), self._queries_past(pattern.first)
-        return Masks(*map(scalars, (pattern.key_mask, pattern.query_mask, first, end)))
+        return _masks(pattern.key_mask, pattern.query_mask, first, end)
 
     def _queries_past(self, bounds: Tensor) -> Tensor:
         """For each key, count the queries whose bound is at or before it."""
@@ -70,36 +75,35 @@ class Attention(NamedTuple):
         return torch.searchsorted(bounds.contiguous(), keys, right=True)
 
 
-def run(kernel: Any, grid: tuple[int, ...], tiles: Tiles, *arguments: object) -> Any:
-    options = {"num_warps": tiles.warps, "num_stages": 2, "enable_fp_fusion": True}
-    return kernel[grid](*arguments, tiles.rows, tiles.columns, **options)
+class Grid(NamedTuple):
+    """Programs: ``splits`` for each of the ``tile_count`` tiles in each matrix of a 5-D ``shape``."""
+
+    shape: tuple[int, ...]
+    tiles: Tiles
+    tile_count: int
+    splits: int = 1
 
 
-def _launch(
-    kernel: Any,
-    call: Attention,
-    own: tuple,
-    masks: Masks,
-    span: tuple[int, ...],
-    tiles: Tiles,
-    splits: int = 1,
-) -> None:
-    """Run ``splits`` programs for each tile in ``span``: batch, groups, heads, queries, keys and tiles."""
-    batch, groups, heads, _, _, tile_count = span
-    arguments = (call.inputs(), *own, masks, call.scoring(), Sizes(*disguise(span[1:])))
+def run(kernel: Any, grid: tuple[int, int], tiles: Tiles, *arguments: object) -> Any:
+    # Unless told that it may use every register, the assembler spills a few to fit one more program.
+    return kernel[grid](*arguments, num_warps=tiles.warps, num_stages=2, maxnreg=255, enable_fp_fusion=True)
+
+
+def _launch(kernel: Any, call: Attention, grid: Grid, saved: Statistics, masks: Masks, *own: object) -> None:
+    sizes = Sizes(*disguise((*grid.shape[1:], grid.tile_count)))
+    tile_shape = tl.constexpr(grid.tiles.rows), tl.constexpr(grid.tiles.columns)
+    query, key, value = map(vectors, (call.query, call.key, call.value))
+    output_grad = None if call.output_grad is None else vectors(call.output_grad)
+    job = Job(query, key, value, output_grad, saved, masks, call.scoring(), sizes, *tile_shape)
     with torch.cuda.device_of(call.query):
-        run(kernel, (batch * groups * heads * tile_count, splits), tiles, *arguments)
+        run(kernel, (math.prod(grid.shape[:3]) * grid.tile_count, grid.splits), grid.tiles, job, *own)
 
 
-def _logits_shape(call: Attention) -> tuple[int, int, int, int, int]:
-    batch, groups, queries, heads, _ = call.query.shape
-    return batch, groups, heads, queries, call.key.shape[2]
-
-
-def _over_queries(kernel: Any, call: Attention, *own: object) -> None:
-    *_, queries, keys = shape = _logits_shape(call)
+def _over_queries(kernel: Any, call: Attention, saved: Statistics, *tensors: Tensor) -> None:
+    *_, queries, keys = shape = call.logits_shape()
     tiles = call.tiles(queries, keys)
-    _launch(kernel, call, own, call.masks_by_query(), (*shape, triton.cdiv(queries, tiles.rows)), tiles)
+    grid = Grid(shape, tiles, triton.cdiv(queries, tiles.rows))
+    _launch(kernel, call, grid, saved, call.masks_by_query(), *map(vectors, tensors))
 
 
 def _partial_sums(result: Tensor, splits: int) -> Tensor:
@@ -117,27 +121,27 @@ def _add_up(partial_sums: Tensor, result: Tensor) -> None:
 def forward(call: Attention, output: Tensor, peak: Tensor, inverse_total: Tensor) -> None:
     """Fill the output and the two ``(batch, group, heads, queries)`` statistics."""
     saved = Statistics(statistic(peak), statistic(inverse_total), None)
-    _over_queries(forward_kernel, call, vectors(output), saved)
+    _over_queries(forward_kernel, call, saved, output)
 
 
 def backward(call: Attention, results: list[Tensor], grads: list[Tensor]) -> None:
     """Fill the gradients of the query, key and value, and of the bias if there is a fourth."""
     output, peak, inverse_total = results
     saved = Statistics(statistic(peak), statistic(inverse_total), statistic(torch.empty_like(peak)))
-    _over_queries(query_grad_kernel, call, vectors(output), vectors(grads[0]), saved)
+    _over_queries(query_grad_kernel, call, saved, output, grads[0])
     _key_value_grads(call, saved, grads[1:3])
     if len(grads) == 4:
         _bias_grad(call, saved, grads[3])
 
 
 def _key_value_grads(call: Attention, saved: Statistics, grads: list[Tensor]) -> None:
-    *_, queries, keys = shape = _logits_shape(call)
+    *_, queries, keys = shape = call.logits_shape()
     tiles = call.tiles(keys, queries)
     key_tiles = triton.cdiv(keys, tiles.rows)
     splits = choose_splits(math.prod(shape[:3]) * key_tiles, triton.cdiv(queries, tiles.columns))
     sums = [_partial_sums(grad, splits) for grad in grads]
-    own = (*map(vectors, sums), saved)
-    _launch(key_value_grad_kernel, call, own, call.masks_by_key(), (*shape, key_tiles), tiles, splits)
+    grid = Grid(shape, tiles, key_tiles, splits)
+    _launch(key_value_grad_kernel, call, grid, saved, call.masks_by_key(), *map(vectors, sums))
     for partial_sums, grad in zip(sums, grads, strict=True):
         _add_up(partial_sums, grad)
 
@@ -146,7 +150,7 @@ def _bias_grad(call: Attention, saved: Statistics, grad: Tensor) -> None:
     if grad.shape[-1] == 1:  # The softmax ignores what is added to all of a query's logits alike.
         grad.zero_()
         return
-    *_, queries, keys = shape = _logits_shape(call)
+    *_, queries, keys = shape = call.logits_shape()
     tiles = call.tiles(queries, keys)
     batches, groups, heads, rows = (full // own for full, own in zip(shape[:4], grad.shape, strict=False))
     copied_tiles = triton.cdiv(rows, tiles.rows)
@@ -155,6 +159,7 @@ def _bias_grad(call: Attention, saved: Statistics, grad: Tensor) -> None:
     splits = choose_splits(math.prod(grad.shape[:3]) * own_tiles, copy_count)
     sums = _partial_sums(grad, splits)
     copies = Sizes(*disguise((groups, heads, queries, keys, copied_tiles)))
-    own = (matrices(sums), copies, *disguise([copy_count]), saved)
-    _launch(bias_grad_kernel, call, own, call.masks_by_query(), (*grad.shape, own_tiles), tiles, splits)
+    grid = Grid(grad.shape, tiles, own_tiles, splits)
+    own = matrices(sums), copies, *disguise([copy_count])
+    _launch(bias_grad_kernel, call, grid, saved, call.masks_by_query(), *own)
     _add_up(sums, grad)

@@ -18,6 +18,7 @@ class Masks(NamedTuple):
     columns: View | None
     first: View | None
     end: View | None
+    windowed: tl.constexpr
 
 
 class Rows(NamedTuple):
@@ -30,28 +31,21 @@ class Rows(NamedTuple):
 
 
 @triton.jit
-def mask_bits(mask: View, site: Site, positions: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Pack a tile's mask into one integer, which is 0 when the tile can be skipped.
-
-    Every thread can test that integer, where each would otherwise load the mask bytes that it needs.
-    Without a mask it is a constant, which leaves a loop free of branches, so that it is pipelined.
-    """
+def load_columns(
+    mask: View, site: Site, positions: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return which of a tile's columns are present, and whether any is."""
+    counted = positions < count
     if mask is None:
-        bits = 1
+        # A constant, which leaves the caller's loop free of branches, so that it can be pipelined.
+        any_counted = True
     else:
-        flags = tl.load(pointers(mask, site, positions), positions < count, 0) != 0
-        flags = flags.to(tl.uint64 if positions.shape[0] > 32 else tl.uint32)
-        bits = tl.sum(flags << tl.arange(0, positions.shape[0]).to(flags.dtype))
-    return bits
-
-
-@triton.jit
-def present(mask: View, bits: tl.tensor, positions: tl.tensor, count: tl.tensor) -> tl.tensor:
-    if mask is None:
-        flags = positions < count
-    else:
-        flags = (bits >> tl.arange(0, positions.shape[0]).to(bits.dtype)) & 1 != 0
-    return flags
+        # Packed into one integer that all threads test, or each would load the many bytes that it needs.
+        flags = tl.load(pointers(mask, site, positions), counted, 0) != 0
+        shifts = tl.arange(0, positions.shape[0]).to(tl.uint64 if positions.shape[0] > 32 else tl.uint32)
+        bits = tl.sum(flags.to(shifts.dtype) << shifts)
+        counted, any_counted = (bits >> shifts) & 1 != 0, bits != 0
+    return counted, any_counted
 
 
 @triton.jit
@@ -61,12 +55,12 @@ def load_rows(
     counted = positions < row_count
     if masks.rows is not None:
         counted = tl.load(pointers(masks.rows, site, positions), counted, 0) != 0
-    if masks.first is None:
-        first = tl.full(positions.shape, 0, tl.int32)
-        end = tl.where(counted, column_count, 0)
-    else:
+    if masks.windowed:
         first = tl.load(pointers(masks.first, site, positions), counted, 0).to(tl.int32)
         end = tl.load(pointers(masks.end, site, positions), counted, 0).to(tl.int32)
+    else:
+        first = tl.full(positions.shape, 0, tl.int32)
+        end = tl.where(counted, column_count, 0)
     return Rows(positions, counted, first, end)
 
 
@@ -81,6 +75,6 @@ def tile_range(rows: Rows, tile: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def allowed_pairs(masks: Masks, rows: Rows, columns: tl.tensor, columns_present: tl.tensor) -> tl.tensor:
     allowed = rows.present[:, None] & columns_present[None, :]
-    if masks.first is not None:
+    if masks.windowed:
         allowed &= (columns[None, :] >= rows.first[:, None]) & (columns[None, :] < rows.end[:, None])
     return allowed

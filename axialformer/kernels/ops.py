@@ -16,8 +16,9 @@ def _empty_results(query: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _empty_grads(
-    bias_needs_grad: bool, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *_: object
+    bias_needs_grad: bool, query: Tensor, key: Tensor, value: Tensor, pattern: list[Tensor | None], *_: object
 ) -> list[Tensor]:
+    bias = Pattern(*pattern).bias
     grads = [torch.empty_like(tensor) for tensor in (query, key, value)]
     return [*grads, bias.new_empty(bias.shape)] if bias is not None and bias_needs_grad else grads
 
@@ -27,11 +28,11 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bias: Tensor | None,
     query_mask: Tensor | None,
     key_mask: Tensor | None,
     first: Tensor | None,
     end: Tensor | None,
+    bias: Tensor | None,
     seed: Tensor | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -48,18 +49,15 @@ def attention_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bias: Tensor | None,
-    masks: list[Tensor | None],
+    pattern: list[Tensor | None],
     seed: Tensor | None,
     dropout: float,
     results: list[Tensor],
     output_grad: Tensor,
 ) -> list[Tensor]:
     """Return the gradients of the query, key and value, followed by that of the bias if it needs one."""
-    call = launch.Attention(
-        query, key, value, Pattern(*masks)._replace(bias=bias), seed, dropout, output_grad
-    )
-    grads = _empty_grads(bias_needs_grad, query, key, value, bias)
+    call = launch.Attention(query, key, value, Pattern(*pattern), seed, dropout, output_grad)
+    grads = _empty_grads(bias_needs_grad, query, key, value, pattern)
     launch.backward(call, results, grads)
     return grads
 
@@ -71,12 +69,12 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
 
 
 def _backward(ctx: Any, output_grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    output, peak, inverse_total, query, key, value, bias, *masks, seed = ctx.saved_tensors
-    results = [output, peak, inverse_total]
+    output, peak, inverse_total, query, key, value, *pattern, seed = ctx.saved_tensors
+    results, bias_needs_grad = [output, peak, inverse_total], ctx.needs_input_grad[7]
     grads = attention_backward(
-        ctx.needs_input_grad[3], query, key, value, bias, masks, seed, ctx.dropout, results, output_grad
+        bias_needs_grad, query, key, value, pattern, seed, ctx.dropout, results, output_grad
     )
-    return (*grads, *[None] * (len(ctx.needs_input_grad) - len(grads)))
+    return (*grads[:3], *Pattern(bias=grads[3] if bias_needs_grad else None), None, None)
 
 
 attention.register_fake(_empty_results)

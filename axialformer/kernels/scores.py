@@ -13,13 +13,6 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 RANDOM_BITS = tl.constexpr(24)
 
 
-class Inputs(NamedTuple):
-    query: View
-    key: View
-    value: View
-    output_grad: View | None = None
-
-
 class Dropout(NamedTuple):
     seed: Tensor
     threshold: int

@@ -1,0 +1,186 @@
+"""Compile the kernels for sm_80 and sm_90 with no GPU, and check their registers and shared memory.
+
+Run ``python -m tests.compile_kernels`` without TRITON_INTERPRET. The real operators are called on CPU
+tensors with only the final launch replaced, so tiles and argument specialisation are the launcher's own.
+"""
+
+import argparse
+import itertools
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from axialformer.backends.triton import attend
+from axialformer.kernels import launch
+from axialformer.kernels.tiles import Tiles
+from axialformer.pattern import Pattern
+
+# Bytes a block may use. For sm_80 this is the limit of sm_86 and sm_89, which is below the A100's.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "tf32": torch.float32}
+
+
+class Case(NamedTuple):
+    """``features`` holds letters: m for both masks, w for a window, d for dropout and b for a bias."""
+
+    dtype: str
+    head_dim: int
+    queries: int
+    keys: int
+    features: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.dtype} head {self.head_dim:3} {self.queries:4} x {self.keys:<4} {self.features:4}"
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled: int
+    shared: int
+
+
+class AbsentGPU:
+    """The part of Triton's driver that compiling asks for."""
+
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+
+    def get_current_device(self) -> int:
+        return self.capability  # Triton keeps a target and a cache for each device.
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def launches(case: Case) -> list[tuple]:
+    """Return the arguments of ``launch.run`` for each kernel of a forward and backward pass."""
+    dtype, batch, groups, heads = DTYPES[case.dtype], 2, 3, 4
+
+    def leaf(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+    query, key, value = (
+        leaf(batch, groups, n, heads, case.head_dim) for n in (case.queries, *[case.keys] * 2)
+    )
+    pattern = Pattern()
+    if "m" in case.features:
+        masks = [torch.ones(batch, groups, n, dtype=torch.bool) for n in (case.queries, case.keys)]
+        pattern = Pattern(*masks)
+    if "w" in case.features:
+        first = torch.zeros(batch, 1, case.queries, dtype=torch.int64)
+        pattern = pattern._replace(first=first, end=first + case.keys)
+    if "b" in case.features:
+        pattern = pattern._replace(bias=leaf(batch, 1, heads, case.queries, case.keys))
+    torch.set_float32_matmul_precision("high" if case.dtype == "tf32" else "highest")
+    with mock.patch.object(launch, "run") as run:
+        output = attend(query, key, value, pattern, 0.1 if "d" in case.features else 0.0)
+        output.backward(torch.empty_like(output))
+    return [call.args for call in run.call_args_list]
+
+
+def compile_launch(capability: int, kernel: Any, grid: tuple, tiles: Tiles, *arguments: object) -> Any:
+    triton.runtime.driver.set_active(AbsentGPU(capability))
+    real_run = kernel.run
+    with mock.patch.object(kernel, "run", lambda *a, **k: real_run(*a, **k | {"warmup": True})):
+        return launch.run(kernel, grid, tiles, *arguments)
+
+
+def usage(compiled: Any) -> Usage:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", report).groups())
+    return Usage(registers, stack, compiled.metadata.shared)
+
+
+def sweep() -> Iterator[Case]:
+    """Reach every tile shape of every head width: bare, masked, and with everything at once."""
+    lengths = [(9, 9), (1, 1500), (23, 23), (6900, 30), (300, 300)]
+    rounds = [
+        ("fp16", "", (16, 32, 64, 128)),
+        ("bf16", "mw", (16, 32, 64, 128)),
+        ("bf16", "mwdb", (16, 24, 56, 120)),
+        ("fp16", "mw", (17, 63, 127)),
+        ("bf16", "mwdb", (31, 33, 127)),
+    ]
+    for dtype, features, head_dims in rounds:
+        for head_dim, (queries, keys) in itertools.product(head_dims, lengths):
+            yield Case(dtype, head_dim, queries, keys, features)
+    # Float32 may spill, so it needs only its largest tiles, for their shared memory.
+    for head_dim in (32, 64, 128):
+        yield Case("tf32", head_dim, 300, 300)
+        yield Case("fp32", head_dim, 300, 300, "mwdb")
+
+
+QUICK = [
+    (90, Case("bf16", 32, 300, 300, "m")),
+    (80, Case("fp16", 24, 23, 23, "mwdb")),
+    (80, Case("fp16", 128, 6900, 30)),
+    (90, Case("tf32", 17, 1, 1500, "wb")),
+]
+
+
+def faults(case: Case, capability: int, used: Usage) -> list[str]:
+    found = []
+    if used.spilled and DTYPES[case.dtype] != torch.float32:
+        found.append("SPILLS")
+    if used.shared > SHARED_MEMORY[capability]:
+        found.append("TOO MUCH SHARED MEMORY")
+    return found
+
+
+def check(jobs: list[tuple[int, Case]]) -> int:
+    """Print a row for each distinct kernel, and return how many have a fault."""
+    seen, failures = set(), 0
+    print("target case kernel rows x columns x warps, registers, bytes spilled, bytes shared")
+    for capability, case in jobs:
+        for kernel, grid, tiles, *arguments in launches(case):
+            compiled = compile_launch(capability, kernel, grid, tiles, *arguments)
+            if compiled.hash in seen:
+                continue
+            seen.add(compiled.hash)
+            used = usage(compiled)
+            found = faults(case, capability, used)
+            failures += bool(found)
+            figures = "{}x{}x{} {:4} {:4} {:6}".format(*tiles, *used)
+            print(f"sm_{capability} {case} {kernel.__name__:21} {figures}", *found, flush=True)
+    print(f"triton {triton.__version__}: {len(seen)} kernels compiled, {failures} with faults")
+    return failures
+
+
+def recompilations() -> int:
+    """Count the kernels compiled for new lengths that keep the same tiles."""
+    first, *others = [
+        {compile_launch(90, *call).hash for call in launches(QUICK[0][1]._replace(queries=n, keys=n))}
+        for n in (300, 65, 128, 257)
+    ]
+    count = len(set().union(*others) - first)
+    print(f"{count} more kernels for new lengths")
+    return count
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a few cases that touch every feature")
+    quick = parser.parse_args().quick
+    if triton.knobs.runtime.interpret:
+        parser.error("unset TRITON_INTERPRET: it replaces the compiler")
+    jobs = QUICK if quick else list(itertools.product(SHARED_MEMORY, sweep()))
+    return int(check(jobs) + recompilations() > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
