@@ -14,7 +14,8 @@ EVENT_DIM = 4 + TOKEN_DIM
 # Typical sizes, which bring each feature near 1.
 DISTANCE = 10.0  # m
 SPEED = 3.0  # m/s
-LONGEST_WAIT = 60.0  # s; a sighting further away in time than this counts as none
+
+LONGEST_WAIT = 60.0  # s; longer waits for a sighting, and endless ones, are cut to this
 
 
 def encode(visible: Tracking, events: Events) -> Inputs:
@@ -26,9 +27,8 @@ def encode(visible: Tracking, events: Events) -> Inputs:
     gap = since * until / np.maximum(since + until, 1e-6)
 
     centre = centroid(anchors, visible.on_pitch)[:, None]
-    on_screen = np.nan_to_num(fill_gaps(visible.times, centroid(visible.positions, visible.on_pitch)))[
-        :, None
-    ]
+    in_view = centroid(visible.positions, visible.on_pitch)
+    on_screen = np.nan_to_num(fill_gaps(visible.times, in_view))[:, None]
     features = [
         anchors / (PITCH_SIZE / 4),
         (anchors - centre) / DISTANCE,
@@ -39,9 +39,9 @@ def encode(visible: Tracking, events: Events) -> Inputs:
         motion_after,
         np.log1p(np.stack([since, until, gap], axis=-1)) / 2,
         visible.seen[..., None],
-        visible.seen.mean(axis=1)[:, None, None] * 2,
+        visible.seen.mean(axis=1)[:, None, None] * 2,  # how full the picture is
         visible.sides[:, None],
-        visible.sides[:, None] * anchors[..., :1] / (PITCH_SIZE[0] / 4),
+        visible.sides[:, None] * anchors[..., :1] / (PITCH_SIZE[0] / 4),  # depth towards their own goal
         np.eye(len(ROLES))[visible.roles],
     ]
     tokens = np.concatenate(
@@ -85,6 +85,7 @@ def _last_sighting(visible: Tracking, anchors: np.ndarray) -> tuple[np.ndarray, 
 def _drift(visible: Tracking, anchors: np.ndarray, unseen_for: np.ndarray) -> np.ndarray:
     """How far the crowd of players has left its own straight line between an agent's sightings."""
     steps = np.diff(anchors, axis=0, prepend=anchors[:1])
+    # The shorter an agent's gap, the more their step is trusted.
     crowd = centroid(steps, visible.on_pitch / (unseen_for + 0.2)).cumsum(axis=0)[:, None]
     return np.nan_to_num(crowd - fill_gaps(visible.times, np.where(visible.seen[..., None], crowd, np.nan)))
 

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Polygon
 from mplsoccer import Pitch
@@ -31,8 +32,8 @@ def draw_moment(
     task: Task, reconstructions: dict[str, np.ndarray], frame: int, title: str, path: Path
 ) -> None:
     """Save a picture with a column for each of three or more reconstructions, (time, agents, 2) each."""
-    figure = Figure(figsize=(5 * len(reconstructions), 7.9), layout="constrained")
-    figure.suptitle(title, fontsize=15)
+    figure = Figure(figsize=(5 * len(reconstructions), 8.1), layout=ConstrainedLayoutEngine(h_pad=0.12))
+    figure.suptitle(title, fontsize=15, fontweight="bold")
     (input_axes, truth_axes, *spare), lower_row = figure.subplots(2, len(reconstructions))
     hidden = task.hidden.positions[frame]
 
