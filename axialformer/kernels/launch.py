@@ -45,7 +45,8 @@ class Attention(NamedTuple):
             self.query.shape[-1],
             half=self.query.element_size() == 2,
             aligned=all(is_aligned(tensor) for tensor in tensors if tensor is not None),
-            bias_or_dropout=self.pattern.bias is not None or self.seed is not None,
+            bias=self.pattern.bias is not None,
+            dropout=self.seed is not None,
         )
         return choose_tiles(rows, columns, pressure)
 

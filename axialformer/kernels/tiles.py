@@ -16,9 +16,10 @@ class Tiles(NamedTuple):
     warps: int
 
 
-def register_pressure(head_dim: int, *, half: bool, aligned: bool, bias_or_dropout: bool) -> int:
+def register_pressure(head_dim: int, *, half: bool, aligned: bool, bias: bool, dropout: bool) -> int:
     """Rank inputs by the registers that a tile of them takes, from 0 up. Set from the compiler's counts."""
-    return (head_dim > 32) + (head_dim > 64) + bias_or_dropout + 2 * (not half) + 3 * (not aligned)
+    width = 0 if head_dim <= 32 else 1 if head_dim <= 64 else 3 if bias else 2
+    return width + (bias or dropout) + 2 * (not half) + 3 * (not aligned)
 
 
 def choose_tiles(rows: int, columns: int, pressure: int) -> Tiles:
