@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-import torch
 from einops import rearrange
 from torch import Tensor, nn
 
@@ -16,16 +15,16 @@ from axialformer.scene import Scene
 from axialformer.windows import Window, limiting
 
 TokenFunction = Callable[[Tensor], Tensor]
-# Runs a function on tokens, with whatever surrounds it: in a block, a norm and a residual.
-Wrapper = Callable[[TokenFunction, Tensor], Tensor]
+# Runs a projection and then the rest of a layer on tokens. A block puts its norm and residual around them.
+Wrapper = Callable[[TokenFunction, TokenFunction, Tensor], Tensor]
 
 
-def _bare(function: TokenFunction, tokens: Tensor) -> Tensor:
-    return function(tokens)
+def _bare(project: TokenFunction, rest: TokenFunction, tokens: Tensor) -> Tensor:
+    return rest(project(tokens))
 
 
 class Attention(nn.Module):
-    """What the three layers share. Queries, keys and values are ``(batch, group, length, heads, head_dim)``."""
+    """What the layers share. Queries, keys and values are ``(batch, group, length, heads, head_dim)``."""
 
     out_proj: nn.Module
     # Each input projection, with the roles that it computes, side by side within each head.
@@ -126,6 +125,8 @@ class Attention(nn.Module):
     def _read(self, query: Tensor, key: Tensor, value: Tensor, reading: Reading, slab: Slab) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         mixed = backends.attend(self.backend, query, key, value, reading.pattern, dropout)
+        if reading.head_has_key is not None:
+            mixed = mixed.where(reading.head_has_key.unsqueeze(-1), 0)
         result = self.out_proj(slab.ungrouped(mixed).flatten(-2))
         if reading.has_key is None:
             return result
@@ -146,8 +147,8 @@ class SelfAttention(Attention):
         self.qkv_proj = nn.Linear(self.dim, 3 * self.dim, bias=bias)
         self.out_proj = nn.Linear(self.dim, self.dim, bias=bias)
 
-    def _project(self, tokens: Tensor, slab: Slab, times: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = self._heads(slab.grouped(self.qkv_proj(tokens)), 3)
+    def _split(self, projected: Tensor, slab: Slab, times: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = self._heads(slab.grouped(projected), 3)
         return self._rotated(query, times), self._rotated(key, times), value
 
     def _readings(self, scene: Scene) -> list[Reading]:
@@ -163,14 +164,18 @@ class SelfAttention(Attention):
 
         def on_slab(tokens: Tensor, number: int) -> Tensor:
             slab, reading = partition.slabs[number], readings[number]
-            return wrap(lambda x: self._read(*self._project(x, slab, reading.times), reading, slab), tokens)
+            return wrap(
+                self.qkv_proj,
+                lambda qkv: self._read(*self._split(qkv, slab, reading.times), reading, slab),
+                tokens,
+            )
 
         return lambda tokens: partition.map(on_slab, tokens)
 
     def _self_weights(self, x: Tensor, scene: Scene) -> Tensor:
         scene.suit(x, self.children(), may_pack=False)
         (slab,), (reading,) = scene.partition(self._axis).slabs, self._readings(scene)
-        query, key, _ = self._project(scene.layout.enter(x), slab, reading.times)
+        query, key, _ = self._split(self.qkv_proj(scene.layout.enter(x)), slab, reading.times)
         return self._weights(query, key, reading)
 
 
@@ -377,8 +382,11 @@ class CrossAttention(Attention):
             context_times=context_times,
         ).suit(x, self.children(), may_pack=False)
         prepared = self._context(scene)
-        (slab,), (reading,) = scene.partition(prepared.keys.axis).slabs, self._readings(scene, prepared.keys, self._rotates(scene))
-        query = self._query(scene.layout.enter(x), slab, reading.times)
+        (slab,), (reading,) = (
+            scene.partition(prepared.keys.axis).slabs,
+            self._readings(scene, prepared.keys, self._rotates(scene)),
+        )
+        query = self._query(self.q_proj(scene.layout.enter(x)), slab, reading.times)
         weights = self._weights(query, self._keys(prepared)[0], reading)
         weights = slab.ungrouped(weights.transpose(2, 3)).permute(0, 2, 3, 1, 4)
         if prepared.order is None:
@@ -398,11 +406,12 @@ class CrossAttention(Attention):
 
     def _readings(self, scene: Scene, keys: Keys, rotates: bool) -> list[Reading]:
         return scene.once(
-            self._plan_key("cross", rotates), lambda: cross_readings(scene, keys, limiting(self.window), rotates)
+            self._plan_key("cross", rotates),
+            lambda: cross_readings(scene, keys, limiting(self.window), rotates),
         )
 
-    def _query(self, tokens: Tensor, slab: Slab, times: Tensor | None) -> Tensor:
-        return self._rotated(slab.grouped(self.q_proj(tokens)).unflatten(-1, (self.num_heads, -1)), times)
+    def _query(self, projected: Tensor, slab: Slab, times: Tensor | None) -> Tensor:
+        return self._rotated(slab.grouped(projected).unflatten(-1, (self.num_heads, -1)), times)
 
     def _keys(self, context: Context) -> tuple[Tensor, Tensor]:
         key, value = self._heads(self.kv_proj(context.features).transpose(1, 2), 2)
@@ -410,22 +419,22 @@ class CrossAttention(Attention):
 
     def _bind(self, scene: Scene, wrap: Wrapper) -> TokenFunction:
         context = self._context(scene)
-        partition, readings = scene.partition(context.keys.axis), self._readings(scene, context.keys, self._rotates(scene))
+        partition, readings = (
+            scene.partition(context.keys.axis),
+            self._readings(scene, context.keys, self._rotates(scene)),
+        )
 
         def on_all(tokens: Tensor) -> Tensor:
             keys, values = map(partition.share_out, self._keys(context))
 
             def on_slab(tokens: Tensor, number: int) -> Tensor:
-                slab, reading, key, value = (
-                    partition.slabs[number],
-                    readings[number],
-                    keys[number],
-                    values[number],
-                )
-                return wrap(
-                    lambda x: self._read(self._query(x, slab, reading.times), key, value, reading, slab),
-                    tokens,
-                )
+                slab, reading = partition.slabs[number], readings[number]
+
+                def read(projected: Tensor) -> Tensor:
+                    query = self._query(projected, slab, reading.times)
+                    return self._read(query, keys[number], values[number], reading, slab)
+
+                return wrap(self.q_proj, read, tokens)
 
             return partition.map(on_slab, tokens)
 

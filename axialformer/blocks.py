@@ -1,24 +1,31 @@
 """Norms and residuals around the attention layers: the block, and a stack of them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as checkpointed
 
-from axialformer.attention import CrossAttention, SpatialAttention, TemporalAttention, TokenFunction
+from axialformer.attention import (
+    Attention,
+    CrossAttention,
+    SpatialAttention,
+    TemporalAttention,
+    TokenFunction,
+)
 from axialformer.checks import check_dropout, check_optional, check_sizes
 from axialformer.dropout import drop
 from axialformer.eager import is_hooked
 from axialformer.encodings import RotaryTime
+from axialformer.layout import Layout
 from axialformer.scene import Scene
 from axialformer.state import StreamState
 from axialformer.streaming import Step
 from axialformer.windows import Window
 
 # Each attention part of a block, in order: our class for it, and the keywords of its forward.
-_ATTENTION_PARTS = {
+_ATTENTION_PARTS: dict[str, tuple[type[Attention], tuple[str, ...]]] = {
     "temporal": (TemporalAttention, ("mask", "key_mask", "times")),
     "spatial": (SpatialAttention, ("mask", "key_mask", "pair_bias")),
     "cross": (CrossAttention, ("mask", "context_mask", "times", "context_times")),
@@ -118,11 +125,15 @@ class _Model(nn.Module):
     def _run(self, x: Tensor, scene: Scene, step: Step | None) -> Tensor:
         if scene.context is not None and all(block.cross is None for block in self._blocks()):
             raise ValueError(
-                "context was given, but nothing here cross-attends: give a stack context_dim, or a block cross"
+                "context was given, but nothing here cross-attends: set context_dim, or a block's cross"
             )
         if scene.pair_bias is not None and all(block.spatial is None for block in self._blocks()):
             raise ValueError("pair_bias was given, but nothing here has spatial attention")
         return scene.layout.leave(self._bind(scene, step)(scene.layout.enter(x)))
+
+
+def _unchanged(tokens: Tensor) -> Tensor:
+    return tokens
 
 
 def _in_turn(functions: Sequence[TokenFunction], tokens: Tensor) -> Tensor:
@@ -156,6 +167,7 @@ class AxialBlock(_Model):
     spatial: nn.Module | None
     cross: nn.Module | None
     feed_forward: nn.Module | None
+    feed_forward_norm: nn.Module
 
     def __init__(
         self,
@@ -191,32 +203,34 @@ class AxialBlock(_Model):
     def _parts(self) -> Iterable[nn.Module]:
         return self.children()
 
-    def _residual(self, norm: nn.Module, function: TokenFunction, tokens: Tensor) -> Tensor:
+    def _residual(
+        self, layout: Layout, norm: nn.Module, first: TokenFunction, rest: TokenFunction, tokens: Tensor
+    ) -> Tensor:
+        """Backward may run ``first`` again, but only as far as the input of its last matrix product."""
         dropout = self.dropout if self.training else 0.0
         if self.norm_first:
-            return tokens + drop(function(norm(tokens)), dropout)
-        return norm(tokens + drop(function(tokens), dropout))
+            return tokens + drop(rest(layout.recomputed(lambda x: first(norm(x)), tokens)), dropout)
+        return norm(tokens + drop(rest(layout.recomputed(first, tokens)), dropout))
 
     def _bind(self, scene: Scene, step: Step | None) -> TokenFunction:
-        layout = scene.layout
-        sublayers = []
+        sublayers: list[TokenFunction] = []
         for name, (kind, keywords) in _ATTENTION_PARTS.items():
             part = getattr(self, name)
             if part is None:
                 continue
-            wrap: Callable[..., Tensor] = partial(self._residual, getattr(self, f"{name}_norm"))
+            wrap = partial(self._residual, scene.layout, getattr(self, f"{name}_norm"))
             if step is not None and name != "spatial":
                 sublayers.append(step.bind(part, wrap))
             elif type(part) is kind and not is_hooked(part):
                 sublayers.append(part._bind(scene, wrap))
             else:
                 context = (scene.context,) if name == "cross" else ()
-                sublayers.append(partial(wrap, scene.public_call(part, context, keywords)))
+                sublayers.append(partial(wrap, scene.public_call(part, context, keywords), _unchanged))
         if self.feed_forward is not None:
-            wrap = partial(self._residual, self.get_submodule("feed_forward_norm"))
-            sublayers.append(
-                partial(layout.map_tokens, partial(wrap, partial(layout.recomputed, self.feed_forward)))
+            sublayer = partial(
+                self._residual, scene.layout, self.feed_forward_norm, self.feed_forward, _unchanged
             )
+            sublayers.append(partial(scene.layout.map_tokens, sublayer))
         return partial(_in_turn, sublayers)
 
 

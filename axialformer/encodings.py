@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from axialformer.checks import check_clock, check_floating, check_sizes
+from axialformer.eager import is_eager_cpu
 
 
 class _Sinusoids(nn.Module):
@@ -78,7 +79,7 @@ class TimestampEncoding(_Sinusoids):
 class RotaryTime(_Sinusoids):
     """Rotate queries and keys by their own times, so that attention depends on time differences alone.
 
-    Pass it to a layer as ``rotary=``. Channels ``i`` and ``i + head_dim / 2`` of each head turn together,
+    Pass it to a layer as ``rotary=``. Channels ``2 * i`` and ``2 * i + 1`` of each head turn together,
     with period ``min_period * (max_period / min_period) ** (2 * i / head_dim)``.
 
     Args:
@@ -94,5 +95,13 @@ class RotaryTime(_Sinusoids):
             raise ValueError(f"x must have an even last axis, got shape {tuple(x.shape)}")
         phases = self._phases(times, head_dim)
         cos, sin = phases.cos().to(x.dtype), phases.sin().to(x.dtype)
-        swapped = x.roll(head_dim // 2, -1)
-        return torch.addcmul(x * torch.cat((cos, cos), -1), swapped, torch.cat((-sin, sin), -1))
+        pairs = x.unflatten(-1, (head_dim // 2, 2))
+        if is_eager_cpu(x) and _is_complex_layout(pairs):  # one pass instead of seven
+            return torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin)).flatten(-2)
+        real, imaginary = pairs.unbind(-1)
+        return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1).flatten(-2)
+
+
+def _is_complex_layout(pairs: Tensor) -> bool:
+    *strides, last = pairs.stride()
+    return pairs.itemsize >= 4 and last == 1 and math.gcd(pairs.storage_offset(), *strides) % 2 == 0

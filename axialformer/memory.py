@@ -38,8 +38,9 @@ class Memory:
     def pairs(self) -> Tensor:
         return self.store.buffer.narrow(4, 0, self.length)
 
-    def keys_and_values(self) -> tuple[Tensor, ...]:
-        return self.pairs.transpose(2, 4).unbind(3)
+    def keys_and_values(self) -> tuple[Tensor, Tensor]:
+        key, value = self.pairs.transpose(2, 4).unbind(3)
+        return key, value
 
     def has_room(self, entries: int) -> bool:
         """Whether writing after the last entry disturbs neither a sibling memory nor autograd."""
@@ -66,19 +67,14 @@ class Memory:
         start = self.length - max(keep.sum(1).tolist(), default=0)
         times, order = times[:, start:], order[:, start:]
         keep = keep.gather(1, order)
-        pairs = self.pairs
-        shape = (
-            len(pairs),
-            max(groups, pairs.shape[1]),
-            *pairs.shape[2:4],
-            order.shape[1] + room,
-            pairs.shape[5],
-        )
+        pairs = self.pairs.expand(-1, max(groups, self.pairs.shape[1]), -1, -1, -1, -1)
         if order.shape[1] == 0:
-            buffer = pairs.new_zeros(shape)
+            buffer = F.pad(pairs.narrow(4, 0, 0), (0, 0, 0, room))
         else:
-            index = F.pad(order, (0, room))[:, None, None, None, :, None].expand(shape)
-            buffer = pairs.expand(*shape[:2], -1, -1, -1, -1).gather(4, index)
+            index = F.pad(order, (0, room))[:, None, None, None, :, None].expand(
+                *pairs.shape[:4], -1, pairs.shape[5]
+            )
+            buffer = pairs.gather(4, index)
             clips, fillers = (~keep).nonzero(as_tuple=True)  # a clip with less to keep than its neighbours
             buffer[clips, :, :, :, fillers] = 0
         readable = self.readable.take_along_dim(order[:, None], 2) & keep[:, None]
@@ -102,7 +98,10 @@ class Memory:
 
     def to(self, device: torch.device | str) -> "Memory":
         return Memory(
-            _Store(self.pairs.to(device), self.length), self.times.to(device), self.readable.to(device), self.rotated
+            _Store(self.pairs.to(device), self.length),
+            self.times.to(device),
+            self.readable.to(device),
+            self.rotated,
         )
 
     def detach(self) -> "Memory":

@@ -5,8 +5,9 @@ before the next is touched. So absent tokens cost nothing, and the wide intermed
 the allocator to reuse: mapping fresh pages for them costs as much as the products that fill them.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,39 +16,46 @@ from torch.utils.checkpoint import checkpoint
 
 from axialformer.layout import Axis, Layout, Partition, Slab, grouped
 
-SLAB_TOKENS = 2560
+SLAB_TOKENS = 3584
 SLAB_PADDING = 192  # padded tokens that cost as much as starting another slab
-FEWEST_MASKED_TOKENS = 512  # below this, finding the present tokens costs more than it saves
+FEWEST_ABSENT = 384  # absent tokens that cost as much as finding the present ones
 
 
 def worth_packing(tokens: int, mask: Tensor | None) -> bool:
-    if mask is None:
+    if mask is None or tokens < FEWEST_ABSENT:
         return tokens > SLAB_TOKENS
-    return tokens >= FEWEST_MASKED_TOKENS and bool(mask.any())
+    present = int(mask.count_nonzero())
+    return present > 0 and (tokens > SLAB_TOKENS or tokens - present >= FEWEST_ABSENT)
 
 
 class PackedLayout(Layout):
     def __init__(self, shape: tuple[int, int, int], mask: Tensor | None) -> None:
         super().__init__(shape, None if mask is None or mask.all() else mask)
         self._places = None if self.mask is None else self.mask.flatten().nonzero().squeeze(1)
-        self._count = shape[0] * shape[1] * shape[2] if self._places is None else len(self._places)
+        self.count = math.prod(shape) if self._places is None else len(self._places)
+        self._borrowed = 0
 
     def enter(self, x: Tensor) -> Tensor:
+        self._borrowed = x.untyped_storage().data_ptr()
         rows = x.flatten(0, 2)
         return rows if self._places is None else rows.index_select(0, self._places)
 
+    def owns(self, tokens: Tensor) -> bool:
+        """Whether the tokens are ours to overwrite, and not the caller's ``x``."""
+        return tokens.untyped_storage().data_ptr() != self._borrowed
+
     def leave(self, tokens: Tensor) -> Tensor:
         if self._places is not None:
-            grid = tokens.new_zeros(self.shape[0] * self.shape[1] * self.shape[2], tokens.shape[1])
+            grid = tokens.new_zeros(math.prod(self.shape), tokens.shape[1])
             tokens = grid.index_copy_(0, self._places, tokens)
         return tokens.unflatten(0, self.shape)
 
     def partition(self, axis: Axis) -> Partition:
-        return _Buckets(axis, self.shape, self.mask, self._count)
+        return _Buckets(axis, self)
 
     def map_tokens(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-        sizes = _even_parts(self._count, SLAB_TOKENS)
-        return _Rows(self._count, [(size,) for size in sizes]).map(lambda rows, _: function(rows), tokens)
+        sizes = _even_parts(self.count, SLAB_TOKENS)
+        return _Rows(self, [(size,) for size in sizes], None).map(lambda rows, _: function(rows), tokens)
 
     def recomputed(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
@@ -99,8 +107,9 @@ class _PackedSlab(Slab):
 class _Buckets(Partition):
     """Sequences in order of length, in buckets. A bucket is one slab, but a long clip is cut into several."""
 
-    def __init__(self, axis: Axis, shape: tuple[int, int, int], mask: Tensor | None, count: int) -> None:
-        rows = torch.arange(count) if mask is None else mask.flatten().cumsum(0) - 1
+    def __init__(self, axis: Axis, layout: PackedLayout) -> None:
+        shape, mask = layout.shape, layout.mask
+        rows = torch.arange(layout.count) if mask is None else mask.flatten().cumsum(0) - 1
         rows = grouped(rows.view(shape), axis)
         batch, groups, whole = rows.shape
         if mask is None:
@@ -122,7 +131,7 @@ class _Buckets(Partition):
             steps = positions[:, : runs[0][0]]
             present = steps < lengths
             # Padding repeats a sequence's last position, which keeps times and windows in order.
-            positions = mask.nonzero()[:, 1][lengths.cumsum(0)[:] - lengths + steps.minimum(lengths - 1)]
+            positions = mask.nonzero()[:, 1][lengths.cumsum(0) - lengths + steps.minimum(lengths - 1)]
             rows = rows[order[:, None], positions]
 
         slabs: list[Slab] = []
@@ -145,7 +154,8 @@ class _Buckets(Partition):
                 self._bucket_of_slab.append(number)
         super().__init__(slabs)
         shapes = [tuple(index.shape) for index, _ in pieces]
-        self._rows = _Rows(count, shapes, None if mask is None and axis != "time" else pieces)
+        in_order = mask is None and axis != "time"
+        self._rows = _Rows(layout, shapes, None if in_order else [_Move.of(*piece) for piece in pieces])
 
     def share_out(self, tensor: Tensor) -> Sequence[Tensor]:
         batch, groups = tensor.shape[:2]
@@ -185,55 +195,72 @@ def _bucket(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return buckets
 
 
+class _Move(NamedTuple):
+    """Which rows of the matrix make up one piece."""
+
+    rows: Tensor
+    real: Tensor | None = None  # which rows of the piece are tokens, if any are padding
+    padding: Tensor | None = None
+
+    @classmethod
+    def of(cls, rows: Tensor, real: Tensor | None) -> "_Move":
+        if real is None:
+            return cls(rows.flatten())
+        return cls(rows.flatten(), *(each.flatten().nonzero().squeeze(1) for each in (real, ~real)))
+
+
 class _Rows:
     """Deals the rows of a matrix out to pieces, and collects them. Each is the other's gradient."""
 
     def __init__(
-        self,
-        count: int,
-        shapes: Sequence[tuple[int, ...]],
-        pieces: Sequence[tuple[Tensor, Tensor | None]] | None = None,
+        self, layout: PackedLayout, shapes: Sequence[tuple[int, ...]], moves: Sequence[_Move] | None
     ) -> None:
-        """``pieces`` has each piece's row numbers and which are not padding. Without it, rows go in order."""
-        self._count = count
+        """Without ``moves``, the pieces take the rows in order."""
+        self._layout = layout
         self._shapes = shapes
-        self._sizes = [torch.Size(shape).numel() for shape in shapes]
-        self._moves = None if pieces is None else [self._move(*piece) for piece in pieces]
-
-    def _move(self, rows: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        source = rows.flatten()
-        if real is None:
-            return source, source, None
-        padding = (~real).flatten().nonzero().squeeze(1)
-        return source, source.index_fill(0, padding, self._count), padding  # padding lands in a spare row
+        self._sizes = [math.prod(shape) for shape in shapes]
+        self._moves = moves
 
     def deal(self, matrix: Tensor) -> Iterable[Tensor]:
+        pieces: Iterable[Tensor]
         if self._moves is None:
-            for piece, shape in zip(matrix.split(self._sizes), self._shapes, strict=True):
-                yield piece.unflatten(0, shape)
-            return
-        for (source, _, padding), shape in zip(self._moves, self._shapes, strict=True):
-            piece = matrix.index_select(0, source)
-            yield (piece if padding is None else piece.index_fill_(0, padding, 0)).unflatten(0, shape)
+            pieces = matrix.split(self._sizes)
+        else:
+            pieces = (
+                matrix.index_select(0, rows)
+                if padding is None
+                else matrix.index_select(0, rows).index_fill_(0, padding, 0)
+                for rows, _, padding in self._moves
+            )
+        return (piece.unflatten(0, shape) for piece, shape in zip(pieces, self._shapes, strict=True))
 
-    def collect(self, pieces: Iterable[Tensor]) -> Tensor:
+    def collect(self, pieces: Iterable[Tensor], spare: Tensor | None = None) -> Tensor:
         start = 0
         for number, piece in enumerate(pieces):
             piece = piece.flatten(0, -2)
             if number == 0:
-                matrix = piece.new_empty(self._count + 1, piece.shape[1])
+                fits = spare is not None and spare.dtype == piece.dtype
+                matrix = (
+                    spare
+                    if spare is not None and fits
+                    else piece.new_empty(self._layout.count, piece.shape[1])
+                )
             if self._moves is None:
                 matrix[start : start + len(piece)] = piece
                 start += len(piece)
-            else:
-                matrix.index_copy_(0, self._moves[number][1], piece)
-        return matrix.resize_(self._count, matrix.shape[1])
+                continue
+            rows, real, _ = self._moves[number]
+            if real is not None:
+                rows, piece = rows[real], piece.index_select(0, real)
+            matrix.index_copy_(0, rows, piece)
+        return matrix
 
     def map(self, function: Callable[[Tensor, int], Tensor], matrix: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return self.collect(function(piece, number) for number, piece in enumerate(self.deal(matrix)))
-        pieces = _Deal.apply(self, matrix)
-        return _Collect.apply(self, *(function(piece, number) for number, piece in enumerate(pieces)))
+        if torch.is_grad_enabled():
+            pieces = _Deal.apply(self, matrix)
+            return _Collect.apply(self, *(function(piece, number) for number, piece in enumerate(pieces)))
+        results = (function(piece, number) for number, piece in enumerate(self.deal(matrix)))
+        return self.collect(results, matrix if self._layout.owns(matrix) else None)
 
 
 class _Deal(torch.autograd.Function):

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -27,19 +28,17 @@ class Pattern(NamedTuple):
     end: Tensor | None = None
     bias: Tensor | None = None
 
-    def readable(self, keys: int) -> Tensor | None:
-        """Spell out the key mask and window as booleans that broadcast against the logits."""
-        allowed = None if self.key_mask is None else self.key_mask[:, :, None, None, :]
-        if self.first is None or self.end is None:
-            return allowed
-        key = torch.arange(keys, device=self.first.device)
-        inside = (key >= self.first[:, :, None, :, None]) & (key < self.end[:, :, None, :, None])
-        return inside if allowed is None else inside & allowed
-
     def additive(self, keys: int, dtype: torch.dtype) -> Tensor | None:
         """Spell out the whole pattern as one term to add to the logits."""
-        allowed = self.readable(keys)
-        if allowed is None:
-            return self.bias
-        bias = allowed.new_zeros((), dtype=dtype) if self.bias is None else self.bias
-        return torch.where(allowed, bias, -math.inf)
+        term = None if self.bias is None else self.bias.to(dtype)
+        if self.key_mask is not None:
+            term = self.key_mask.new_zeros((), dtype=dtype) if term is None else term
+            term = term.where(self.key_mask[:, :, None, None], -math.inf)
+        if self.first is not None and self.end is not None:
+            # Copying rows out of a sliding view of one step is several times faster than comparing indices.
+            step = torch.full((2 * keys,), -math.inf, dtype=dtype, device=self.first.device)
+            step[keys:] = 0
+            rising, falling = (each.as_strided((keys + 1, keys), (1, 1)) for each in (step, step.flip(0)))
+            outside = F.embedding(keys - self.first, rising) + F.embedding(keys - self.end, falling)
+            term = outside.unsqueeze(2) if term is None else outside.unsqueeze(2) + term
+        return term

@@ -18,6 +18,7 @@ class Reading(NamedTuple):
     pattern: Pattern
     has_key: Tensor | None  # (batch, group, queries); None if every present query has one
     times: Tensor | None  # (batch, group, queries), finite, for a rotation
+    head_has_key: Tensor | None = None  # (batch, group, queries, heads), where a bias of -inf differs by head
 
 
 class Keys(NamedTuple):
@@ -44,6 +45,12 @@ def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return first & second
 
 
+def _picked(values: Tensor, index: Tensor) -> Tensor:
+    """``take_along_dim`` on the last of three axes, which would fix the sizes of a compiled graph."""
+    leading = [index.shape[dim] if values.shape[dim] == 1 else values.shape[dim] for dim in (0, 1)]
+    return values.expand(*leading, -1).gather(2, index.expand(*leading, -1))
+
+
 def sorted_frames(scene: Scene, window: Window) -> Tensor:
     if scene.times is None:
         return scene.frame_times()
@@ -68,10 +75,14 @@ def rotation_times(scene: Scene) -> Tensor:
 def reading(scene: Scene, pattern: Pattern, keys: int, times: Tensor | None) -> Reading:
     """Work out which queries have something to read."""
     _, readable, first, end, bias = pattern
+    by_head = None
     if keys == 0:
         has_key = torch.zeros((1, 1, 1), dtype=torch.bool, device=scene.device)
     elif bias is not None:
-        has_key = (bias != -math.inf).any(-1).any(2)  # unreadable keys are already -inf
+        by_head = (bias.detach().amax(4) != -math.inf).transpose(2, 3)  # unreadable keys are already -inf
+        has_key = by_head.any(3)
+        if bias.shape[2] == 1 or (scene.eager and (by_head == has_key[..., None]).all()):
+            by_head = None
     elif first is None or end is None:
         if readable is None:
             return Reading(pattern, None, times)
@@ -80,8 +91,8 @@ def reading(scene: Scene, pattern: Pattern, keys: int, times: Tensor | None) -> 
         has_key = end > first
     else:
         before = F.pad(readable.cumsum(2), (1, 0))
-        has_key = before.take_along_dim(end, 2) > before.take_along_dim(first, 2)
-    return Reading(pattern, None if scene.eager and has_key.all() else has_key, times)
+        has_key = _picked(before, end) > _picked(before, first)
+    return Reading(pattern, None if scene.eager and has_key.all() else has_key, times, by_head)
 
 
 def self_readings(scene: Scene, axis: Axis, window: Window | None, rotary: bool) -> list[Reading]:
@@ -145,7 +156,7 @@ def prepared_context(scene: Scene, features: Tensor, window: Window | None, rota
         return Context(features, keys, finite)
     clock, order = context_clock(times, used, window).sort(dim=1, stable=True)
     clips = torch.arange(features.shape[0], device=scene.device)[:, None]
-    readable = None if readable is None else readable.take_along_dim(order[:, None], 2)
+    readable = None if readable is None else _picked(readable, order[:, None])
     keys = keys._replace(readable=readable, clock=clock)
     return Context(features[clips, order], keys, finite.gather(1, order), order)
 

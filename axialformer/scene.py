@@ -34,7 +34,7 @@ class Scene:
         pair_bias: Tensor | None = None,
     ) -> None:
         check_floating("x", x)
-        self.device = x.device
+        self.device, self.dtype = x.device, x.dtype
         check_shape("x", x, x.device, {"batch": None, "time": None, "agents": None, "dim": dim})
         batch, time, agents, _ = x.shape
         self.shape = (batch, time, agents)
@@ -61,7 +61,7 @@ class Scene:
             return None
         check_boolean(name, mask)
         check_shape(name, mask, self.device, *shapes)
-        return mask.expand(*list(shapes[-1].values())[: mask.dim()])
+        return mask.expand([-1 if size is None else size for size in shapes[-1].values()][: mask.dim()])
 
     def _clock(self, name: str, times: Tensor | None, axis: str, length: int) -> Tensor | None:
         if times is None:

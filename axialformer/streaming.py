@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -53,48 +54,53 @@ class Step:
 
     def bind(self, layer: Attention, wrap: Wrapper) -> TokenFunction:
         if isinstance(layer, TemporalAttention):
-            return lambda tokens: wrap(lambda x: self._temporal(layer, x), tokens)
+            return partial(wrap, layer.qkv_proj, partial(self._temporal, layer))
         assert isinstance(layer, CrossAttention)
-        return lambda tokens: wrap(lambda x: self._cross(layer, x), tokens)
+        return partial(wrap, layer.q_proj, partial(self._cross, layer))
 
-    def _temporal(self, layer: TemporalAttention, tokens: Tensor) -> Tensor:
+    def _temporal(self, layer: TemporalAttention, projected: Tensor) -> Tensor:
         scene = self._scene
         (slab,) = scene.partition("time").slabs
         times = None if layer.rotary is None else slab.of_frames(rotation_times(scene))
-        query, key, value = layer._project(tokens, slab, times)
+        query, key, value = layer._split(projected, slab, times)
         readable = both(scene.mask, scene.key_mask)
-        readable = tokens.new_ones(scene.shape, dtype=torch.bool) if readable is None else readable
+        readable = projected.new_ones(scene.shape, dtype=torch.bool) if readable is None else readable
         memory = Memory.of(key, value, self._clock, readable.transpose(1, 2), times is not None)
         number = len(self._new)
         old = self._old[number]
-        if old is not None:
-            _check_alike(old, memory)
-            if not old.has_room(memory.length):
-                # Room differs by layer, so that the layers do not all copy on the same frame.
-                spare = 0 if torch.is_grad_enabled() else max(_LEAST_ROOM, old.length // 4) + number
-                old = old.compacted(self._horizon(layer.window, old), memory.length + spare)
-            memory = old.appended(memory)
+        if old is None:
+            old = Memory.of(
+                key[:, :, :0], value[:, :, :0], self._clock[:, :0], memory.readable[:, :, :0], memory.rotated
+            )
+        _check_alike(old, memory)
+        if not old.has_room(memory.length):
+            # Room differs by layer, so that the layers do not all copy on the same frame.
+            spare = 0 if torch.is_grad_enabled() else max(_LEAST_ROOM, old.length // 4) + number
+            old = old.compacted(self._horizon(layer.window, old), memory.length + spare)
+        memory = old.appended(memory)
         self._new.append(memory)
         (reading,) = cross_readings(scene, _keys("time", memory), layer.window, False)
         return layer._read(query, *memory.keys_and_values(), reading, slab)
 
-    def _cross(self, layer: CrossAttention, tokens: Tensor) -> Tensor:
+    def _cross(self, layer: CrossAttention, projected: Tensor) -> Tensor:
         scene = self._scene
         memory = self._old[len(self._new)]
         if memory is None or (scene.context is not None and scene.context.shape[1]):
-            memory = self._with_new_context(layer, memory, tokens)
+            memory = self._with_new_context(layer, memory)
         self._new.append(memory)
         keys = _keys("clip" if memory.readable.shape[1] == 1 else "time", memory)
         (slab,) = scene.partition(keys.axis).slabs
         # Every layer with this window has remembered the same items.
         (reading,) = layer._readings(scene, keys, memory.rotated)
-        return layer._read(layer._query(tokens, slab, reading.times), *memory.keys_and_values(), reading, slab)
+        return layer._read(
+            layer._query(projected, slab, reading.times), *memory.keys_and_values(), reading, slab
+        )
 
-    def _with_new_context(self, layer: CrossAttention, old: Memory | None, tokens: Tensor) -> Memory:
+    def _with_new_context(self, layer: CrossAttention, old: Memory | None) -> Memory:
         scene, window = self._scene, limiting(layer.window)
         batch = scene.shape[0]
         if scene.context is None:
-            scene.context = tokens.new_empty(batch, 0, layer.context_dim)
+            scene.context = torch.empty(batch, 0, layer.context_dim, dtype=scene.dtype, device=scene.device)
         context = layer._context(scene)
         key, value = (each.expand(batch, -1, -1, -1, -1) for each in layer._keys(context))
         _, length, readable, times = context.keys
@@ -148,8 +154,8 @@ def _check_continues(scene: Scene, state: StreamState, model: tuple[object, ...]
     batch, _, agents = scene.shape
     if (batch, agents) != (len(state._latest), state._agents):
         raise ValueError(
-            f"x must have batch={len(state._latest)} and agents={state._agents}, like the stream so far, got "
-            f"batch={batch} and agents={agents}. Keep a slot for each agent, and mask the empty ones"
+            f"x must have batch={len(state._latest)} and agents={state._agents}, like the stream so far, "
+            f"got batch={batch} and agents={agents}. Keep a slot for each agent, and mask the empty ones"
         )
     if state._latest.device != scene.device:
         raise ValueError(f"state must be on {scene.device}, like x, got {state._latest.device}: use state.to")

@@ -49,7 +49,7 @@ def extremes(dtype: torch.dtype) -> tuple[float, float]:
 
 
 def frame_clock(times: Tensor, exists: Tensor | None, window: Window) -> Tensor:
-    """Check ``(batch, time)`` times, and give each empty frame the time before it, so that they are sorted."""
+    """Check ``(batch, time)`` times, and keep them sorted by giving an empty frame the time before it."""
     if exists is not None:
         times = times.where(exists, extremes(times.dtype)[0])
     return _checked(times, exists, "times", True, _shortest_reach(window))

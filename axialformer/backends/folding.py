@@ -19,13 +19,13 @@ def attend_folded(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mas
         if mask is not None:
             shared = mask.shape[0] == mask.shape[1] == 1
             mask = mask[0] if shared else mask.expand(batch, groups, -1, -1, -1).flatten(0, 1)
-        folded = [tensor.flatten(0, 1).transpose(1, 2) for tensor in (query, key, value)]
-        return _launched(kernel, *folded, mask).transpose(1, 2).unflatten(0, (batch, groups))
+        query, key, value = (tensor.flatten(0, 1).transpose(1, 2) for tensor in (query, key, value))
+        return _launched(kernel, query, key, value, mask).transpose(1, 2).unflatten(0, (batch, groups))
     if mask is not None:
         shared = mask.shape[1] == mask.shape[2] == 1
         mask = mask[:, 0] if shared else mask.expand(-1, groups, heads, -1, -1).flatten(1, 2)
-    folded = [tensor.transpose(2, 3).flatten(1, 2) for tensor in (query, key, value)]
-    return _launched(kernel, *folded, mask).unflatten(1, (groups, heads)).transpose(2, 3)
+    query, key, value = (tensor.transpose(2, 3).flatten(1, 2) for tensor in (query, key, value))
+    return _launched(kernel, query, key, value, mask).unflatten(1, (groups, heads)).transpose(2, 3)
 
 
 def _launched(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -44,8 +44,6 @@ def has_launch_limit(query: Tensor) -> bool:
     return query.is_cuda and not torch.compiler.is_exporting()
 
 
-def opened(additive: Tensor | None) -> Tensor | None:
+def opened(additive: Tensor) -> Tensor:
     """Let a row with nothing to read see every key: kernels disagree on such rows, and some give NaN."""
-    if additive is None:
-        return None
     return additive.masked_fill(additive.detach().amax(-1, keepdim=True) == -math.inf, 0)

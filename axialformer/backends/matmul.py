@@ -5,6 +5,7 @@ from torch import Tensor
 
 from axialformer.backends import tiling
 from axialformer.backends.folding import opened
+from axialformer.backends.precision import in_float32
 from axialformer.dropout import drop
 from axialformer.eager import is_eager_cpu
 from axialformer.pattern import Pattern
@@ -19,9 +20,7 @@ def beats_sdpa(query: Tensor, key: Tensor, pattern: Pattern, dropout: float) -> 
         return False
     if dropout > 0:
         return True
-    if not is_eager_cpu(query) or query.itemsize < 4:
-        return False
-    return key.shape[2] <= 64 and query.numel() >= 2**16
+    return is_eager_cpu(query) and key.shape[2] <= tiling.SHORT_KEYS and query.numel() >= 2**16
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
@@ -31,15 +30,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
 @tiling.kernel("matmul")
 def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
     if query.itemsize < 4:  # like the fused kernels, keep logits and sums in float32
-        with torch.autocast(query.device.type, enabled=False):
-            return _attend_whole(query.float(), key.float(), value.float(), pattern, dropout).to(query.dtype)
+        return in_float32(_attend_whole, query, key, value, pattern, dropout)
     batch, groups, queries, heads, head_dim = query.shape
     keys = key.shape[2]
-    mask = opened(pattern.additive(keys, query.dtype))
+    mask = pattern.additive(keys, query.dtype)
     scale = head_dim**-0.5
     tensors = [tensor.flatten(0, 1) for tensor in (query, key, value)]
     if mask is not None:
-        mask = mask.expand(batch, groups, heads, -1, -1).flatten(0, 1).transpose(1, 2)
+        mask = opened(mask).expand(batch, groups, heads, -1, -1).flatten(0, 1).transpose(1, 2)
     # A batched product takes one strided batch axis without copying, so loop over the shorter of the two.
     loop = 0 if batch * groups < heads else 2
     results = []

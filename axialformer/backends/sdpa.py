@@ -6,6 +6,7 @@ from torch import Tensor
 
 from axialformer.backends import tiling
 from axialformer.backends.folding import attend_folded, opened
+from axialformer.backends.precision import in_float32
 from axialformer.pattern import Pattern
 
 
@@ -22,6 +23,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
 
 @tiling.kernel("sdpa")
 def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+    if query.is_cpu and query.itemsize < 4 and query.requires_grad:  # half precision slows backward threefold
+        return in_float32(_attend_whole, query, key, value, pattern, dropout)
     # Always additive and in the queries' dtype: cuDNN mishandles boolean and float32 masks.
     mask = pattern.additive(key.shape[2], query.dtype)
     if mask is not None and (not query.is_cpu or torch.compiler.is_compiling()):

@@ -20,7 +20,7 @@ Tile = tuple[slice, slice]  # queries, keys
 
 FEWEST_QUERIES = 32
 SHORT_KEYS = 64  # this many weights for each query take about the room of the query, key and value
-TILE_LOGITS = 2**20
+TILE_LOGITS = 2**22
 TILE_OVERHEAD = 2**17  # logits that cost as much as starting a tile
 _ACCELERATOR_SCALE = 64
 
@@ -33,12 +33,17 @@ def kernel(name: str) -> Callable[[Kernel], Kernel]:
 
 
 def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and key.shape[2] <= SHORT_KEYS):
+    if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and _is_small(query, key)):
         return _KERNELS[name](query, key, value, pattern, dropout)
     seed = torch.randint(2**62, (), device="cpu") if dropout > 0 else None
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or query.is_meta:
         return _forward_op(query, key, value, *pattern, seed, dropout, name)
     return _forward(query, key, value, *pattern, seed, dropout, name)
+
+
+def _is_small(query: Tensor, key: Tensor) -> bool:
+    """Whether autograd may keep what one tile saves. In half precision that would be a wider copy."""
+    return key.shape[2] <= SHORT_KEYS and not (query.itemsize < 4 and query.requires_grad)
 
 
 def _tiles(query: Tensor, keys: int, pattern: Pattern) -> list[Tile]:
@@ -75,14 +80,19 @@ def _cut(tensors: list[Tensor], tile: Tile) -> list[Tensor]:
     queries, keys = tile
     parts = [tensor[:, :, part] for tensor, part in zip(tensors, (queries, keys, keys), strict=False)]
     for bias in tensors[3:]:
-        index = [part if size > 1 else slice(None) for part, size in zip(tile, bias.shape[3:], strict=True)]
-        parts.append(bias[(..., *index)])
+        rows, columns = (
+            part if size > 1 else slice(None) for part, size in zip(tile, bias.shape[3:], strict=True)
+        )
+        parts.append(bias[..., rows, columns])
     return parts
 
 
 def _run(name: str, inputs: list[Tensor], pattern: Pattern, tile: Tile, dropout: float) -> Tensor:
     queries, keys = tile
-    first, end = (None if index is None else index[:, :, queries] - keys.start for index in pattern[2:4])
+    first, end = (
+        None if index is None else index[:, :, queries].clamp(keys.start, keys.stop) - keys.start
+        for index in (pattern.first, pattern.end)
+    )
     key_mask = None if pattern.key_mask is None else pattern.key_mask[:, :, keys]
     query, key, value, *bias = inputs
     return _KERNELS[name](query, key, value, Pattern(None, key_mask, first, end, *bias), dropout)
@@ -107,8 +117,9 @@ def _seeded(seed: Tensor | None, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _recording() -> Iterator[None]:
-    """Turn autograd back on inside an operator."""
-    with torch.inference_mode(False), torch.enable_grad():
+    """Turn autograd back on inside an operator, out of sight of the caller's saved-tensor hooks."""
+    private = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.enable_grad(), private:
         yield
 
 

@@ -1,6 +1,5 @@
 """A thin adapter over xformers' ``memory_efficient_attention``."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -15,14 +14,15 @@ _ALIGNMENT = 8  # of the bias's strides
 
 
 def _operators() -> Any:
-    return import_module("xformers.ops")
+    from xformers import ops
+
+    return ops
 
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-@torch.compiler.assume_constant_result
 def _install_problems() -> tuple[str, ...]:
     try:
         operators = _operators()
@@ -57,11 +57,11 @@ def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, d
 
     def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if mask is not None:
-            padded = F.pad(mask.expand(-1, -1, -1, keys), (0, -keys % _ALIGNMENT)).contiguous()
+            padded = F.pad(opened(mask).expand(-1, -1, -1, keys), (0, -keys % _ALIGNMENT)).contiguous()
             mask = padded[..., :keys].expand(*query.shape[:3], keys)
             if mask.requires_grad and not query.requires_grad:  # or xformers drops the bias's gradient
                 query = query.detach().requires_grad_()
         inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
         return _operators().memory_efficient_attention(*inputs, attn_bias=mask, p=dropout).transpose(1, 2)
 
-    return attend_folded(kernel, query, key, value, opened(pattern.additive(keys, query.dtype)))
+    return attend_folded(kernel, query, key, value, pattern.additive(keys, query.dtype))

@@ -1,0 +1,177 @@
+"""Random modules with inputs for them, and the ways to run one."""
+
+import copy
+import math
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import torch
+from hypothesis import strategies as st
+
+import axialformer as af
+from axialformer import packing
+from axialformer.backends import tiling
+from tests.xformers_stand_in import xformers_anywhere
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BACKENDS = ("auto", "reference", "sdpa", "matmul", "xformers", "triton")
+KINDS = ("temporal", "spatial", "cross", "stack")
+CONTEXT_DIM = 6
+ROTARY = af.RotaryTime(min_period=1.5, max_period=40)
+
+
+@contextmanager
+def small_pieces(enabled=True):
+    """Shrink slabs and tiles, so that a few tokens take the paths of a large input."""
+    with ExitStack() as stack:
+        if enabled:
+            stack.enter_context(patch.multiple(packing, SLAB_TOKENS=11, SLAB_PADDING=3, FEWEST_ABSENT=1))
+            stack.enter_context(patch.multiple(tiling, FEWEST_QUERIES=2, SHORT_KEYS=1, TILE_LOGITS=40))
+        yield
+
+
+@contextmanager
+def running(backend, small=False):
+    with small_pieces(small), ExitStack() as stack:
+        if backend == "xformers":
+            stack.enter_context(xformers_anywhere())
+        yield
+
+
+def on_backend(module, backend):
+    module = copy.deepcopy(module)
+    for part in module.modules():
+        if hasattr(part, "backend"):
+            part.backend = backend
+    return module
+
+
+def cast(inputs, dtype, device=DEVICE):
+    """Move the inputs, casting all but masks and clocks."""
+    return {
+        name: value.to(device, dtype if name in ("x", "context", "pair_bias") else None)
+        for name, value in inputs.items()
+    }
+
+
+def differentiate(function, module, inputs):
+    """Return the output and the gradient of every input and parameter, by name."""
+    inputs = {
+        name: value.detach().requires_grad_(name in ("x", "context", "pair_bias"))
+        for name, value in inputs.items()
+    }
+    output = function(**inputs)
+    sources = {name: value for name, value in inputs.items() if value.requires_grad} | dict(
+        module.named_parameters()
+    )
+    seed = torch.arange(output.numel(), dtype=torch.float64).sin().view(output.shape).to(output)
+    gradients = torch.autograd.grad(output, list(sources.values()), seed)
+    return {"output": output.detach(), **dict(zip(sources, gradients, strict=True))}
+
+
+def assert_close(actual, expected, tolerance=1e-9):
+    torch.testing.assert_close(
+        actual, expected, atol=tolerance, rtol=tolerance, check_dtype=False, check_device=False
+    )
+
+
+@dataclass
+class Case:
+    module: torch.nn.Module  # in float64, like the inputs
+    inputs: dict
+
+    def __repr__(self):
+        return f"Case({self.module}, {self.inputs})"
+
+    def run(self, **changes):
+        return self.module(**{**self.inputs, **changes})
+
+
+@st.composite
+def masks(draw, shape):
+    """None, or a mask of any density that may be constant along some axes, or broadcast along them."""
+    density = draw(st.sampled_from([0.6, None, 0.85, 0.3, None, 1.0, 0.0]))
+    if density is None:
+        return None
+    mask = torch.rand([draw(st.sampled_from([size, size, size, 1])) for size in shape]) < density
+    return mask.expand(shape).clone() if draw(st.booleans()) else mask
+
+
+def windows(causal=False):
+    reach = st.sampled_from([1, 0, 2.5, 4, math.inf])
+    return (
+        st.builds(af.Window, reach, st.just(0)) if causal else st.none() | st.builds(af.Window, reach, reach)
+    )
+
+
+def poisoned(values, keep):
+    """Put rubbish wherever ``keep`` is False."""
+    rubbish = [math.nan, math.inf, -math.inf, 0.0] if values.is_floating_point() else [0, -7, 2**30]
+    rubbish = torch.tensor(rubbish, dtype=values.dtype)
+    return values.where(
+        keep, rubbish[torch.randint(len(rubbish), torch.broadcast_shapes(values.shape, keep.shape))]
+    )
+
+
+@st.composite
+def cases(draw, kind, *, head_dim=4, longest=9, causal=False):
+    """A module and its inputs, with NaN and inf in everything that is masked."""
+    torch.manual_seed(draw(st.integers(0, 2**16)))
+    heads = draw(st.sampled_from([2, 1]))
+    dim = heads * head_dim
+    batch, agents = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([3, 1, 2, 5]))
+    time = draw(st.sampled_from([longest, *range(1, longest + 1)]))
+    grid = (batch, time, agents)
+    timed = {"window": draw(windows(causal)), "rotary": draw(st.sampled_from([None, ROTARY]))}
+    crosses = kind == "cross" or (kind == "stack" and draw(st.sampled_from([True, True, False])))
+    if kind == "stack":
+        context = (
+            {"context_dim": CONTEXT_DIM, "context_window": draw(st.none() | windows(causal))}
+            if crosses
+            else {}
+        )
+        depth, norm_first = draw(st.integers(1, 2)), draw(st.booleans())
+        module = af.AxialTransformer(dim, heads, depth, ff_dim=8, norm_first=norm_first, **timed, **context)
+    elif kind == "spatial":
+        module = af.SpatialAttention(dim, heads, bias=draw(st.booleans()))
+    elif kind == "temporal":
+        module = af.TemporalAttention(dim, heads, **timed)
+    else:
+        module = af.CrossAttention(dim, heads, context_dim=CONTEXT_DIM, **timed)
+    module.double().train(draw(st.booleans()))
+    for parameter in module.parameters():  # tell the norms apart
+        parameter.data += 0.1 * torch.randn_like(parameter)
+
+    inputs = {"mask": draw(masks(grid))}
+    present = torch.ones(grid, dtype=torch.bool) if inputs["mask"] is None else inputs["mask"].expand(grid)
+    inputs["x"] = poisoned(torch.randn(*grid, dim, dtype=torch.float64), present[..., None])
+    if kind != "cross":
+        inputs["key_mask"] = draw(masks(grid))
+    if kind in ("spatial", "stack") and draw(st.booleans()):
+        shape = [draw(st.sampled_from([size, size, 1])) for size in (batch, time, heads, agents, agents)]
+        bias = torch.randn(shape, dtype=torch.float64)
+        bias = bias.masked_fill(torch.rand(shape) < draw(st.sampled_from([0, 0.4])), -math.inf)
+        if draw(st.booleans()):
+            bias = poisoned(bias, present[:, :, None, :, None] & present[:, :, None, None, :])
+        inputs["pair_bias"] = bias
+
+    clock = draw(st.sampled_from([torch.float64, torch.float32, torch.int64, None]))
+    tick, start = (0.5, -2) if clock is not None and clock.is_floating_point else (1, 0)
+    if kind != "spatial" and clock is not None:
+        # Irregular, and with ties unless it will be streamed.
+        times = (start + tick * torch.randint(int(causal), 4, (batch, time)).cumsum(1)).to(clock)
+        inputs["times"] = times[0] if draw(st.booleans()) else poisoned(times, present.any(2))
+    if crosses:
+        length = draw(st.sampled_from([4, 0, 1, 7]))
+        readable = draw(masks((batch, length, agents) if draw(st.booleans()) else (batch, length)))
+        inputs["context_mask"] = readable
+        readable = torch.ones(batch, length, dtype=torch.bool) if readable is None else readable
+        readable = (readable if readable.dim() == 3 else readable[..., None]).expand(batch, length, agents)
+        keep = readable if draw(st.booleans()) else readable.any(2)
+        inputs["context"] = poisoned(
+            torch.randn(*keep.shape, CONTEXT_DIM, dtype=torch.float64), keep[..., None]
+        )
+        stamps = (start + tick * torch.randint(-1, 2 * time, (batch, length))).to(clock or torch.float64)
+        inputs["context_times"] = poisoned(stamps, readable.any(2))
+    return Case(module, {name: value for name, value in inputs.items() if value is not None})

@@ -1,0 +1,262 @@
+"""``step`` equals one causal pass, on bounded state that the caller owns."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import axialformer as af
+from tests.cases import DEVICE, ROTARY, assert_close, cases, cast, differentiate, on_backend, running
+
+
+def streamed(model, chunks, early, x, context=None, **inputs):
+    """Feed frames in chunks, and each event with the first chunk that can read it, or all early."""
+    batch, time = x.shape[:2]
+    state, outputs, start = None, [], 0
+    if context is not None:
+        exist = inputs.get("mask", x.new_ones(1, 1, 1, dtype=torch.bool)).any(2)
+        times = inputs.get("times", torch.arange(time, device=x.device)).expand(batch, time)
+        times = times.double().where(exist, -math.inf)
+        waiting = torch.ones_like(inputs["context_times"], dtype=torch.bool)
+    for size in chunks:
+        frames = slice(start, start + size)
+        start += size
+        new = {
+            name: inputs[name] if inputs[name].shape[1] == 1 < time else inputs[name][:, frames]
+            for name in ("mask", "key_mask", "pair_bias")
+            if name in inputs
+        }
+        if "times" in inputs:
+            new["times"] = inputs["times"][..., frames]
+        if context is not None:
+            due = waiting & (early | (inputs["context_times"] <= times[:, :start].amax(1, keepdim=True)))
+            waiting = waiting & ~due
+            if due.any() or state is None:
+                readable = inputs.get("context_mask", due)
+                readable = readable & (due if readable.dim() == 2 else due[..., None])
+                new |= {
+                    "context": context,
+                    "context_mask": readable,
+                    "context_times": inputs["context_times"],
+                }
+        y, state = model.step(x[:, frames], state, **new)
+        outputs.append(y)
+    return torch.cat(outputs, 1)
+
+
+@st.composite
+def chunkings(draw, time):
+    chunks = []
+    while sum(chunks) < time:
+        chunks.append(min(draw(st.sampled_from([1, 1, 2, 3, 7])), time - sum(chunks)))
+    return chunks
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference", "matmul", "xformers", "triton"])
+def test_any_chunking_equals_one_pass(backend):
+    slow = backend == "triton"
+    if slow:
+        pytest.importorskip("triton")
+
+    @settings(max_examples=4 if slow else settings().max_examples // (1 if backend == "auto" else 3))
+    @given(
+        cases("stack", causal=True, head_dim=16, longest=3 if slow else 26),
+        st.booleans(),
+        st.booleans(),
+        st.data(),
+    )
+    def check(case, early, small, data):
+        chunks = data.draw(chunkings(case.inputs["x"].shape[1]))
+        dtype, tolerance = (
+            (torch.float32, 2e-4) if backend in ("triton", "xformers") else (torch.float64, 1e-9)
+        )
+        model = on_backend(case.module, backend).to(DEVICE, dtype).eval()
+        with running(backend, small):
+            assert_close(streamed(model, chunks, early, **cast(case.inputs, dtype)), case.run(), tolerance)
+
+    check()
+
+
+@settings(max_examples=20)
+@given(case=cases("stack", causal=True), data=st.data())
+def test_gradients_flow_through_the_state_in_train_mode(case, data):
+    model, chunks = case.module.train(), data.draw(chunkings(case.inputs["x"].shape[1]))
+    actual = differentiate(lambda **inputs: streamed(model, chunks, False, **inputs), model, case.inputs)
+    assert_close(actual, differentiate(model, model, case.inputs))
+
+
+@pytest.fixture
+def model():
+    window = af.Window(past=6, future=0)
+    return af.AxialTransformer(
+        8, 2, 2, context_dim=8, window=window, context_window=window, rotary=ROTARY
+    ).eval()
+
+
+def frame(time, batch=2):
+    """One frame of three agents, and one event just before it."""
+    return {
+        "x": torch.randn(batch, 1, 3, 8),
+        "times": torch.full((batch, 1), float(time)),
+        "context": torch.randn(batch, 1, 8),
+        "context_times": torch.full((batch, 1), time - 0.5),
+    }
+
+
+def feed(model, state, frames):
+    outputs = []
+    for each in frames:
+        y, state = model.step(state=state, **each)
+        outputs.append(y)
+    return torch.cat(outputs, 1), state
+
+
+def test_the_state_stays_bounded_and_holds_no_graph_even_while_a_clip_pauses(model):
+    state, sizes = None, []
+    for time in range(200):
+        mask = torch.tensor([True, time < 10]).view(2, 1, 1)
+        y, state = model.step(state=state, mask=mask, context_mask=mask[:, 0], **frame(time))
+        sizes.append(state.nbytes)
+    assert max(sizes[100:]) <= max(sizes[:50])
+    assert not y.requires_grad
+
+
+def test_an_old_state_can_be_continued_again(model):
+    _, state = feed(model, None, map(frame, range(5)))
+    untouched = copy.deepcopy(state)
+    first, second = [frame(time) for time in range(5, 9)], [frame(time) for time in range(5, 9)]
+    _, branch = feed(model, state, first[:2])
+    assert_close(feed(model, state, second)[0], feed(model, copy.deepcopy(untouched), second)[0], 1e-6)
+    assert_close(feed(model, branch, first[2:])[0], feed(model, untouched, first)[0][:, 2:], 1e-6)
+
+
+def test_a_failed_call_leaves_the_state_usable(model):
+    _, state = feed(model, None, map(frame, range(5)))
+    following = frame(5)
+    expected, _ = model.step(state=copy.deepcopy(state), **following)
+    hook = model.blocks[1].feed_forward.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.step(state=state, **frame(5))
+    hook.remove()
+    assert_close(model.step(state=state, **following)[0], expected, 1e-6)
+
+
+def test_resetting_a_clip_restarts_it_alone_even_after_nan(model):
+    before, after = [frame(time) for time in range(50, 55)], [frame(time) for time in range(55, 60)]
+    expected = feed(model, None, before + after)[0][0, 5:]
+    before[-1]["x"][1] = before[-1]["context"][1] = math.nan
+    for each in after:
+        each["times"][1] -= 55
+        each["context_times"][1] -= 55
+    actual, _ = feed(model, feed(model, None, before)[1].reset(clip=1), after)
+    assert_close(actual[0], expected, 1e-5)
+    assert_close(actual[1], feed(model, None, after)[0][1], 1e-5)
+
+
+@pytest.mark.parametrize("per_agent", [False, True])
+@pytest.mark.parametrize("agent", [1, [1], torch.tensor([False, True, False])])
+def test_a_reset_slot_is_like_a_new_agent_in_a_slot_of_its_own(model, per_agent, agent):
+    x, events = torch.randn(1, 8, 3, 8), torch.randn((1, 2, 3, 8) if per_agent else (1, 2, 8))
+    stamps = torch.tensor([[1, 2]])
+    _, state = model.step(x[:, :4], None, events, context_times=stamps)
+    actual, _ = model.step(x[:, 4:], state.reset(clip=0, agent=agent))
+
+    mask = torch.ones(1, 8, 4, dtype=torch.bool)
+    mask[:, 4:, 1] = mask[:, :4, 3] = False
+    readable = (torch.arange(4) < (3 if per_agent else 4)).expand(1, 2, 4)
+    events = events[:, :, [0, 1, 2, 1]] if per_agent else events
+    expected = model(x[:, :, [0, 1, 2, 1]], events, mask=mask, context_mask=readable, context_times=stamps)
+    assert_close(actual, expected[:, 4:, [0, 3, 2]], 1e-5)
+
+
+def test_the_state_moves_pickles_and_crosses_grad_modes(model):
+    frames = [frame(time) for time in range(6)]
+    with torch.inference_mode():
+        _, state = feed(model, None, frames[:3])
+    expected = feed(model, None, frames)[0][:, 3:]
+    for carried in (state, state.to(DEVICE).to("cpu"), state.detach(), pickle.loads(pickle.dumps(state))):
+        assert_close(feed(model, carried, frames[3:])[0], expected, 1e-5)
+    with pytest.raises(ValueError, match="state must be on cpu, like x, got meta"):
+        model.step(state=state.to("meta"), **frames[3])
+
+
+def test_detach_truncates_backpropagation(model):
+    frames = [frame(0), frame(1)]
+    first = frames[0]["x"].requires_grad_()
+    _, state = feed(model.train(), None, frames[:1])
+    for carried, reaches in ((state, True), (state.detach(), False)):
+        (gradient,) = torch.autograd.grad(
+            feed(model, carried, frames[1:])[0].square().sum(), first, allow_unused=True
+        )
+        assert (gradient is not None) == reaches
+
+
+def test_a_late_event_is_read_from_when_it_arrives():
+    block = af.AxialBlock(8, cross=af.CrossAttention(8, 2, window=af.CAUSAL)).eval()
+    x, event, stamp = torch.randn(1, 4, 2, 8), torch.randn(1, 1, 8), torch.tensor([[0]])
+    _, state = block.step(x[:, :2], None)
+    assert_close(
+        block.step(x[:, 2:], state, event, context_times=stamp)[0],
+        block(x, event, context_times=stamp)[:, 2:],
+        1e-6,
+    )
+
+
+@pytest.mark.parametrize("rotary", [None, ROTARY])
+def test_a_map_is_given_once_at_the_start(rotary):
+    model = af.AxialTransformer(
+        8, 2, 2, context_dim=8, window=af.CAUSAL, context_window=af.Window(), rotary=rotary
+    )
+    x, road_map = torch.randn(1, 4, 2, 8), torch.randn(1, 3, 8)
+    _, state = model.step(x[:, :2], None, road_map)
+    assert_close(model.step(x[:, 2:], state)[0], model(x, road_map)[:, 2:], 1e-5)
+    with pytest.raises(ValueError, match="context must come with a clip's first frames"):
+        model.step(x[:, 2:], state, road_map)
+    assert_close(model.step(x, state.reset(), -road_map)[0], model(x, -road_map), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "TemporalAttention with window=None reads all of the future"),
+        ({"window": af.Window(2, 0.5)}, "reads 0.5 into the future"),
+        (
+            {"window": af.CAUSAL, "context_dim": 8, "context_window": af.Window(past=3)},
+            "CrossAttention .* future",
+        ),
+    ],
+)
+def test_a_model_that_reads_the_future_refuses(options, message):
+    with pytest.raises(ValueError, match=message):
+        af.AxialTransformer(8, 2, 1, **options).step(torch.randn(1, 1, 2, 8), None)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"times": torch.tensor([4.0])},
+            r"later than the last step's 4.0 in clip 0, got 4.0.*reset\(clip=0\)",
+        ),
+        ({"times": None}, "times must be torch.float32, like the stream so far, got None"),
+        ({"x": torch.zeros(2, 1, 4, 8)}, "agents=3, like the stream so far, got batch=2 and agents=4"),
+        ({"context_times": torch.tensor([[5]])}, "context_times must be torch.float32"),
+        ({"state": "state"}, "state must be None or what the last step returned"),
+    ],
+)
+def test_a_step_that_does_not_continue_the_stream_is_refused(model, change, message):
+    _, state = feed(model, None, map(frame, range(5)))
+    with pytest.raises((ValueError, TypeError), match=message):
+        model.step(**{"state": state, **frame(5), **change})
+
+
+def test_a_state_belongs_to_its_model_and_its_slots(model):
+    _, state = feed(model, None, [frame(0)])
+    with pytest.raises(ValueError, match="state comes from a model with other layers"):
+        af.AxialTransformer(8, 2, 2, context_dim=8, window=af.CAUSAL).step(state=state, **frame(1))
+    with pytest.raises(IndexError, match="agent must choose among 3 agents, got 3"):
+        state.reset(agent=3)

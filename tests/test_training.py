@@ -1,0 +1,96 @@
+"""What training stores and recomputes, and what absent tokens cost."""
+
+import copy
+
+import pytest
+import torch
+
+import axialformer as af
+from tests.cases import ROTARY, assert_close, differentiate, running, small_pieces
+from tests.watching import Watch, saved_bytes
+
+
+@pytest.mark.parametrize("backend", ["auto", "sdpa", "xformers"])
+@pytest.mark.parametrize("small", [False, True])
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_checkpointing_keeps_the_gradients(backend, small, dropout):
+    options = {"context_dim": 4, "window": af.Window(3, 1), "rotary": ROTARY, "dropout": dropout}
+    model = af.AxialTransformer(16, 2, 2, backend=backend, **options)
+    checkpointed = af.AxialTransformer(16, 2, 2, backend=backend, checkpoint=True, **options)
+    checkpointed.load_state_dict(model.state_dict())
+    inputs = {
+        "x": torch.randn(2, 7, 3, 16),
+        "mask": torch.rand(2, 7, 3) < 0.7,
+        "context": torch.randn(2, 3, 4),
+        "context_times": 7 * torch.rand(2, 3),
+        "pair_bias": torch.randn(2, 7, 1, 3, 3),
+    }
+    if backend == "xformers" and torch.cuda.is_available():
+        model, checkpointed, inputs = (
+            model.cuda(),
+            checkpointed.cuda(),
+            {k: v.cuda() for k, v in inputs.items()},
+        )
+
+    def results(module):
+        torch.manual_seed(1)
+        return differentiate(module, module, inputs)
+
+    with running(backend, small):
+        assert_close(results(checkpointed), results(model), 1e-5)
+        assert saved_bytes(lambda: checkpointed(**inputs)) < saved_bytes(lambda: model(**inputs)) / 3
+
+
+@pytest.mark.parametrize("backend", ["auto", "sdpa"])
+def test_gradients_under_dropout_match_finite_differences(backend):
+    model = af.AxialTransformer(4, 1, 1, window=af.Window(2, 2), dropout=0.3, backend=backend).double()
+    mask = torch.rand(1, 8, 3) < 0.8
+
+    def seeded(x):
+        torch.manual_seed(1)
+        return model(x, mask=mask)
+
+    with small_pieces():
+        assert torch.autograd.gradcheck(
+            seeded, torch.randn(1, 8, 3, 4).double().requires_grad_(), fast_mode=True
+        )
+
+
+@pytest.mark.parametrize("backend", ["auto", "sdpa", "matmul"])
+@pytest.mark.parametrize(
+    "options", [{}, {"dropout": 0.1}, {"window": af.CAUSAL}], ids=["plain", "dropout", "causal"]
+)
+def test_what_is_saved_for_backward_grows_linearly_in_time(backend, options):
+    model = af.AxialTransformer(8, 2, 1, backend=backend, **options)
+
+    def saved(time):
+        bias = torch.randn(1, time, 1, 2, 2, requires_grad=True)
+        return saved_bytes(lambda: model(torch.randn(1, time, 2, 8), pair_bias=bias))
+
+    assert saved(800) <= 4 * saved(200)
+
+
+def test_absent_tokens_are_not_computed():
+    model, x = af.AxialTransformer(16, 2, 1, context_dim=16), torch.randn(4, 100, 20, 16)
+
+    def products(mask):
+        with torch.no_grad(), Watch() as watched:
+            model(x, x[:, :5, 0], mask=mask)
+        return sum(size for name, size in watched.sizes if name == "addmm")
+
+    assert products(torch.rand(4, 100, 20) < 0.25) < 0.3 * products(None)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_inference_leaves_its_inputs_alone(masked):
+    inputs = {"x": torch.randn(2, 9, 3, 8), "mask": torch.rand(2, 9, 3) < (0.7 if masked else 1)}
+    before = copy.deepcopy(inputs)
+    modules = [
+        af.AxialTransformer(8, 2, 2),
+        af.SpatialAttention(8, 2),
+        af.AxialBlock(8, feed_forward=torch.nn.ReLU(True)),
+    ]
+    with small_pieces(), torch.no_grad():
+        for module in modules:
+            module(**inputs)
+    assert_close(inputs, before, 0)

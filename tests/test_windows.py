@@ -1,0 +1,124 @@
+"""Windows are inclusive and exact, never leak the future, and skip what lies outside."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import axialformer as af
+from tests.cases import ROTARY, assert_close, cases, running
+from tests.watching import Watch
+
+
+def frames_read(window, times):
+    layer = af.TemporalAttention(2, 1, window=window)
+    weights = layer.attention_weights(torch.zeros(1, len(times), 1, 2), times=times)
+    return (weights[0, 0, 0] > 0).sum(1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start"),
+    [(dtype, start) for dtype in (torch.float32, torch.float64) for start in (0, -10, 1857, 5400, 86_000)]
+    + [(torch.float64, 1.7e9)],
+)
+@pytest.mark.parametrize("recipe", ["rounded", "divided", "multiplied"])
+def test_a_fifth_of_a_second_is_six_frames_at_25_hz(dtype, start, recipe):
+    steps = torch.arange(600, dtype=dtype)
+    times = {
+        "rounded": (start + steps.double() / 25).to(dtype),
+        "divided": start + steps / 25,
+        "multiplied": start + steps * 0.04,
+    }[recipe]
+    assert frames_read(af.Window(past=0.2, future=0), times) == [1, 2, 3, 4, 5] + [6] * 595
+    assert frames_read(af.Window(past=0, future=0.2), times) == [6] * 595 + [5, 4, 3, 2, 1]
+
+
+def test_a_key_just_outside_is_not_read():
+    assert frames_read(af.Window(0.2, 0), torch.tensor([0, 0.2 + 1e-9], dtype=torch.float64)) == [1, 1]
+    assert frames_read(af.CAUSAL, torch.tensor([1, math.nextafter(1, 2)], dtype=torch.float64)) == [1, 2]
+
+
+def test_nanoseconds_stay_exact():
+    times = 1_700_000_000 * 10**9 + torch.tensor([0, 1, 200_000_000, 200_000_001, 200_000_002])
+    assert frames_read(af.Window(past=2e8, future=0), times) == [1, 2, 3, 3, 3]
+
+
+def test_integer_clocks_do_not_overflow():
+    times = torch.tensor([-(2**63) + 2, 0, 2**63 - 2])
+    assert frames_read(af.Window(10, 10), times) == [1, 1, 1]
+    assert frames_read(af.CAUSAL, times) == [1, 2, 3]
+    assert frames_read(af.Window(100, 100), torch.tensor([0, 100, 250], dtype=torch.uint8)) == [2, 2, 1]
+
+
+def test_tied_frames_read_each_other():
+    assert frames_read(af.CAUSAL, torch.tensor([0.0, 1, 1, 2])) == [1, 3, 3, 4]
+
+
+def test_an_event_at_a_frames_time_is_read_across_dtypes():
+    layer = af.CrossAttention(2, 1, window=af.CAUSAL)
+    times = torch.arange(1, 50, dtype=torch.float64) / 25
+    weights = layer.attention_weights(
+        torch.zeros(1, 49, 1, 2), torch.zeros(1, 49, 2), times=times, context_times=times.float()
+    )
+    assert (weights[0, 0, 0] > 0).sum(1).tolist() == list(range(1, 50))
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (torch.tensor([0.0, 2, 1]), "times is 1.0 at index 2 of clip 0: earlier than a frame before"),
+        (torch.tensor([0.0, math.nan, 1]), "times is nan at index 1 .* finite"),
+        (torch.tensor([1.7e9, 1.7e9, 1.7e9]), "float32 is too coarse"),
+        (torch.tensor([5e5, 5e5 + 0.04, 5e5 + 0.08]), "float32 is too coarse"),
+    ],
+)
+def test_a_clock_that_cannot_give_the_right_window_is_refused(times, message):
+    with pytest.raises(ValueError, match=message):
+        frames_read(af.Window(0.2, 0), times)
+
+
+@given(case=cases("stack", causal=True), small=st.booleans(), data=st.data())
+def test_the_future_does_not_leak(case, small, data):
+    inputs = case.inputs
+    batch, time = inputs["x"].shape[:2]
+    now = data.draw(st.integers(0, time - 1))
+    changes = {"x": torch.cat((inputs["x"][:, : now + 1], 9 + 5 * inputs["x"][:, now + 1 :].flip(-1)), 1)}
+    if "context" in inputs:
+        times = inputs.get("times", torch.arange(time)).expand(batch, time).double()
+        exist = inputs.get("mask", torch.ones(1, 1, 1, dtype=torch.bool)).any(2)
+        later = inputs["context_times"] > times.where(exist, -math.inf)[:, : now + 1].amax(1, keepdim=True)
+        changes["context"] = inputs["context"] + 9 * later.view(
+            *later.shape, *[1] * (inputs["context"].dim() - 2)
+        )
+    with running("auto", small):
+        assert_close(case.run(**changes)[:, : now + 1], case.run()[:, : now + 1], 1e-12)
+
+
+def test_a_causal_stack_asks_for_event_times_unless_the_context_is_timeless():
+    x, road_map = torch.randn(1, 4, 2, 8), torch.randn(1, 3, 8)
+    with pytest.raises(ValueError, match=r"context_times is needed.*context_window=Window\(\)"):
+        af.AxialTransformer(8, 2, 1, context_dim=8, window=af.CAUSAL)(x, road_map)
+    model = af.AxialTransformer(
+        8, 2, 1, context_dim=8, window=af.CAUSAL, context_window=af.Window(), rotary=ROTARY
+    )
+    assert not torch.allclose(model(x, road_map)[:, 0], model(x, -road_map)[:, 0])
+
+
+@pytest.mark.parametrize("backend", ["auto", "sdpa", "matmul", "xformers"])
+@pytest.mark.parametrize("absent", [0, 0.3])
+def test_work_outside_the_window_is_skipped(backend, absent):
+    def watch(time):
+        window = af.Window(10, 10)
+        model = af.AxialTransformer(
+            8, 1, 1, context_dim=8, window=window, context_window=window, backend=backend
+        )
+        x, events = torch.randn(1, time, 2, 8), torch.randn(1, time // 4, 8)
+        with running(backend), torch.no_grad(), Watch() as watched:
+            model(x, events, mask=torch.rand(1, time, 2) >= absent, context_times=4 * torch.arange(time // 4))
+        return watched
+
+    short, long = watch(3000), watch(12000)
+    assert long.largest < 12000**2 / 100
+    assert long.elements < 4.8 * short.elements
