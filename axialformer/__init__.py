@@ -1,8 +1,9 @@
 """Attention layers for agents over time: ``(batch, time, agents, dim)`` tensors."""
 
-from axialformer.attention import CrossAttention, SpatialAttention, TemporalAttention
 from axialformer.blocks import AxialBlock, AxialTransformer
+from axialformer.cross_attention import CrossAttention
 from axialformer.encodings import RotaryTime, TimestampEncoding
+from axialformer.self_attention import SpatialAttention, TemporalAttention
 from axialformer.state import StreamState
 from axialformer.windows import CAUSAL, Window
 

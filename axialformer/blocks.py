@@ -7,19 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as checkpointed
 
-from axialformer.attention import (
-    Attention,
-    CrossAttention,
-    SpatialAttention,
-    TemporalAttention,
-    TokenFunction,
-)
+from axialformer.attention import Attention, TokenFunction
 from axialformer.checks import check_dropout, check_optional, check_sizes
+from axialformer.cross_attention import CrossAttention
 from axialformer.dropout import drop
-from axialformer.eager import is_hooked
 from axialformer.encodings import RotaryTime
 from axialformer.layout import Layout
+from axialformer.plain import is_hooked, is_plain
+from axialformer.recompute import Recomputer
 from axialformer.scene import Scene
+from axialformer.self_attention import SpatialAttention, TemporalAttention
 from axialformer.state import StreamState
 from axialformer.streaming import Step
 from axialformer.windows import Window
@@ -81,7 +78,10 @@ class _Model(nn.Module):
             context_times=context_times,
             pair_bias=pair_bias,
         )
-        return self._run(x, scene.suit(x, self._parts()), None)
+        plain_maths = any(
+            getattr(part, "backend", None) == "reference" for part in self._blocks()[0].children()
+        )
+        return self._run(x, scene.suit(x, self._parts(), may_pack=not plain_maths), None)
 
     def step(
         self,
@@ -209,8 +209,10 @@ class AxialBlock(_Model):
         """Backward may run ``first`` again, but only as far as the input of its last matrix product."""
         dropout = self.dropout if self.training else 0.0
         if self.norm_first:
-            return tokens + drop(rest(layout.recomputed(lambda x: first(norm(x)), tokens)), dropout)
-        return norm(tokens + drop(rest(layout.recomputed(first, tokens)), dropout))
+            return layout.added(
+                tokens, drop(rest(layout.recomputed(lambda x: first(norm(x)), tokens)), dropout)
+            )
+        return norm(layout.added(tokens, drop(rest(layout.recomputed(first, tokens)), dropout)))
 
     def _bind(self, scene: Scene, step: Step | None) -> TokenFunction:
         sublayers: list[TokenFunction] = []
@@ -325,6 +327,10 @@ class AxialTransformer(_Model):
     def _bind(self, scene: Scene, step: Step | None) -> TokenFunction:
         functions = []
         for block in self._blocks():
+            if step is not None and type(block).forward is not AxialBlock.forward:
+                raise TypeError(
+                    f"cannot stream: {type(block).__name__} has its own forward, which step would skip"
+                )
             if step is not None or (type(block) is AxialBlock and not is_hooked(block)):
                 function = block._bind(scene, step)
             else:
@@ -332,6 +338,12 @@ class AxialTransformer(_Model):
                 keywords = ["mask", *(keyword for name in parts for keyword in _ATTENTION_PARTS[name][1])]
                 function = scene.public_call(block, (scene.context,) if "cross" in parts else (), keywords)
             if self.checkpoint and step is None and torch.is_grad_enabled():
-                function = partial(checkpointed, function, use_reentrant=False)
+                # A compiled graph holds its weights, and a hook may be what provides them.
+                rewinds = not torch.compiler.is_compiling() and is_plain(block)
+                function = partial(
+                    Recomputer([block]) if rewinds else partial(checkpointed, use_reentrant=False), function
+                )
             functions.append(function)
-        return partial(_in_turn, [*functions, self.norm])
+        # With no graph to record, a layout can normalise in place.
+        norm = self.norm if torch.is_grad_enabled() else partial(scene.layout.map_tokens, self.norm)
+        return partial(_in_turn, [*functions, norm])

@@ -89,3 +89,7 @@ class Layout:
     def recomputed(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
         """Apply a function that is cheap enough to run again in backward, where that pays."""
         return function(tokens)
+
+    def added(self, tokens: Tensor, update: Tensor) -> Tensor:
+        """Add a residual. The caller has no further use for ``tokens``."""
+        return tokens + update

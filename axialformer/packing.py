@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
 
 from axialformer.layout import Axis, Layout, Partition, Slab, grouped
+from axialformer.plain import is_plain
+from axialformer.recompute import Recomputer
 
 SLAB_TOKENS = 3584
 SLAB_PADDING = 192  # padded tokens that cost as much as starting another slab
@@ -28,12 +29,22 @@ def worth_packing(tokens: int, mask: Tensor | None) -> bool:
     return present > 0 and (tokens > SLAB_TOKENS or tokens - present >= FEWEST_ABSENT)
 
 
+def can_pack(parts: Sequence[nn.Module]) -> bool:
+    modules = [module for part in parts for module in part.modules()]
+    # Autograd would add up the slabs' weight gradients in the weights' own precision.
+    may_train = torch.is_grad_enabled() or any(module.training for module in modules)
+    if may_train and any(weight.itemsize < 4 for part in parts for weight in part.parameters()):
+        return False
+    return all(map(is_plain, parts))
+
+
 class PackedLayout(Layout):
-    def __init__(self, shape: tuple[int, int, int], mask: Tensor | None) -> None:
+    def __init__(self, shape: tuple[int, int, int], mask: Tensor | None, parts: Sequence[nn.Module]) -> None:
         super().__init__(shape, None if mask is None or mask.all() else mask)
         self._places = None if self.mask is None else self.mask.flatten().nonzero().squeeze(1)
         self.count = math.prod(shape) if self._places is None else len(self._places)
         self._borrowed = 0
+        self._recompute = Recomputer(parts) if torch.is_grad_enabled() else None
 
     def enter(self, x: Tensor) -> Tensor:
         self._borrowed = x.untyped_storage().data_ptr()
@@ -58,9 +69,11 @@ class PackedLayout(Layout):
         return _Rows(self, [(size,) for size in sizes], None).map(lambda rows, _: function(rows), tokens)
 
     def recomputed(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return function(tokens)
-        return checkpoint(function, tokens, use_reentrant=False)
+        return function(tokens) if self._recompute is None else self._recompute(function, tokens)
+
+    def added(self, tokens: Tensor, update: Tensor) -> Tensor:
+        in_place = not torch.is_grad_enabled() and self.owns(tokens) and tokens.dtype == update.dtype
+        return tokens.add_(update) if in_place else tokens + update
 
 
 class _PackedSlab(Slab):
@@ -109,11 +122,11 @@ class _Buckets(Partition):
 
     def __init__(self, axis: Axis, layout: PackedLayout) -> None:
         shape, mask = layout.shape, layout.mask
-        rows = torch.arange(layout.count) if mask is None else mask.flatten().cumsum(0) - 1
+        rows = torch.arange(layout.count, device="cpu") if mask is None else mask.flatten().cumsum(0) - 1
         rows = grouped(rows.view(shape), axis)
         batch, groups, whole = rows.shape
         if mask is None:
-            order = torch.arange(batch * groups)
+            order = torch.arange(batch * groups, device="cpu")
             runs = [(whole, batch * groups)]
         else:
             mask = grouped(mask, axis).flatten(0, 1)
@@ -125,7 +138,7 @@ class _Buckets(Partition):
         order = order[: sum(self._sizes)]
         self._clips, self._groups = order // groups, order % groups
         rows = rows.flatten(0, 1)
-        positions, present = torch.arange(whole)[None], None
+        positions, present = torch.arange(whole, device="cpu")[None], None
         if mask is not None:
             mask, lengths = mask[order], lengths[: len(order), None]
             steps = positions[:, : runs[0][0]]
@@ -158,6 +171,8 @@ class _Buckets(Partition):
         self._rows = _Rows(layout, shapes, None if in_order else [_Move.of(*piece) for piece in pieces])
 
     def share_out(self, tensor: Tensor) -> Sequence[Tensor]:
+        if tensor.requires_grad:  # slabs that share it add up its gradient
+            tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         batch, groups = tensor.shape[:2]
         if batch == groups == 1:
             return [tensor] * len(self.slabs)
@@ -257,8 +272,10 @@ class _Rows:
 
     def map(self, function: Callable[[Tensor, int], Tensor], matrix: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            pieces = _Deal.apply(self, matrix)
-            return _Collect.apply(self, *(function(piece, number) for number, piece in enumerate(pieces)))
+            # With autocast's cache, the pieces' weight gradients would be added in half precision.
+            with torch.autocast("cpu", enabled=torch.is_autocast_enabled("cpu"), cache_enabled=False):
+                pieces = [function(piece, number) for number, piece in enumerate(_Deal.apply(self, matrix))]
+            return _Collect.apply(self, *pieces)
         results = (function(piece, number) for number, piece in enumerate(self.deal(matrix)))
         return self.collect(results, matrix if self._layout.owns(matrix) else None)
 

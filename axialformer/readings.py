@@ -1,7 +1,7 @@
 """From a call's masks, clocks and bias to what each slab's queries read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -72,7 +72,7 @@ def rotation_times(scene: Scene) -> Tensor:
     return scene.times if exist is None else scene.times.where(exist, 0)
 
 
-def reading(scene: Scene, pattern: Pattern, keys: int, times: Tensor | None) -> Reading:
+def _reading(scene: Scene, pattern: Pattern, keys: int, times: Tensor | None) -> Reading:
     """Work out which queries have something to read."""
     _, readable, first, end, bias = pattern
     by_head = None
@@ -95,6 +95,24 @@ def reading(scene: Scene, pattern: Pattern, keys: int, times: Tensor | None) -> 
     return Reading(pattern, None if scene.eager and has_key.all() else has_key, times, by_head)
 
 
+def _windowed(scene: Scene, window: Window | None, clock: Tensor | None) -> Callable[[Slab], Pattern]:
+    """Return each slab's pattern for a window alone, over keys with the sorted times ``clock``."""
+    if window is None or clock is None:
+        return lambda slab: Pattern()
+    earliest, latest = frame_edges(scene, window, clock.dtype)
+    if not torch.compiler.is_exporting():
+        first, end = spans(earliest, latest, clock)
+        return lambda slab: Pattern(first=slab.of_frames(first), end=slab.of_frames(end))
+
+    def dense(slab: Slab) -> Pattern:
+        """Other runtimes have no searchsorted, and cannot refuse frames that are out of order."""
+        keys = clock.to(earliest.dtype)[:, None, None]
+        inside = (keys >= slab.of_frames(earliest)[..., None]) & (keys <= slab.of_frames(latest)[..., None])
+        return Pattern(bias=torch.where(inside, 0.0, -math.inf).unsqueeze(2))
+
+    return dense
+
+
 def self_readings(scene: Scene, axis: Axis, window: Window | None, rotary: bool) -> list[Reading]:
     """Tokens read the others of their own sequence."""
     partition = scene.partition(axis)
@@ -102,28 +120,28 @@ def self_readings(scene: Scene, axis: Axis, window: Window | None, rotary: bool)
     key_masks = nothing if scene.key_mask is None else partition.share_out(grouped(scene.key_mask, axis))
     biases = nothing if scene.pair_bias is None or axis != "agents" else partition.share_out(scene.pair_bias)
     times = rotation_times(scene) if rotary else None
-    ranges: Sequence[Tensor] = ()
-    if window is not None:
-        clock = sorted_frames(scene, window)
-        ranges = spans(*frame_edges(scene, window, clock.dtype), clock)
+    windowed = _windowed(scene, window, None if window is None else sorted_frames(scene, window))
 
     readings = []
     for slab, key_mask, bias in zip(partition.slabs, key_masks, biases, strict=True):
         readable = both(slab.present, None if key_mask is None else slab.at_positions(key_mask, 2))
-        first, end = [slab.renumbered(slab.of_frames(index)) for index in ranges] or (None, None)
-        if bias is not None:
-            bias = _cleaned(slab.at_positions(slab.at_positions(bias, 3), 4), slab, readable)
-        pattern = Pattern(slab.present, readable, first, end, bias)
+        _, _, first, end, dense = windowed(slab)
+        if first is not None and end is not None:
+            first, end = slab.renumbered(first), slab.renumbered(end)
+        bias = dense if bias is None else slab.at_positions(slab.at_positions(bias, 3), 4)
+        pattern = Pattern(slab.present, readable, first, end, _cleaned(bias, slab, readable))
         slab_times = None if times is None else slab.of_frames(times)
         if key_mask is None and bias is None:  # every token reads itself
             readings.append(Reading(pattern, None, slab_times))
         else:
-            readings.append(reading(scene, pattern, scene.shape[1 if axis == "time" else 2], slab_times))
+            readings.append(_reading(scene, pattern, scene.shape[1 if axis == "time" else 2], slab_times))
     return readings
 
 
-def _cleaned(bias: Tensor, slab: Slab, readable: Tensor | None) -> Tensor:
+def _cleaned(bias: Tensor | None, slab: Slab, readable: Tensor | None) -> Tensor | None:
     """Overwrite the pairs that are never read, since a bias computed from padding may be NaN there."""
+    if bias is None:
+        return None
     pairs = both(
         None if slab.present is None else slab.present[:, :, None, :, None],
         None if readable is None else readable[:, :, None, None, :],
@@ -154,28 +172,34 @@ def prepared_context(scene: Scene, features: Tensor, window: Window | None, rota
     finite = times if used is None else times.where(used, 0)
     if window is None:
         return Context(features, keys, finite)
-    clock, order = context_clock(times, used, window).sort(dim=1, stable=True)
+    clock = context_clock(times, used, window)
+    if torch.compiler.is_exporting():
+        return Context(features, keys._replace(clock=clock), finite)
+    clock, order = clock.sort(dim=1, stable=True)
     clips = torch.arange(features.shape[0], device=scene.device)[:, None]
     readable = None if readable is None else _picked(readable, order[:, None])
     keys = keys._replace(readable=readable, clock=clock)
     return Context(features[clips, order], keys, finite.gather(1, order), order)
 
 
-def cross_readings(scene: Scene, keys: Keys, window: Window | None, rotary: bool) -> list[Reading]:
+def key_readings(scene: Scene, keys: Keys, window: Window | None, rotary: bool) -> list[Reading]:
     """Tokens read something other than themselves: a context, or a stream's memory."""
     partition = scene.partition(keys.axis)
     nothing = [None] * len(partition.slabs)
     key_masks = nothing if keys.readable is None else partition.share_out(keys.readable)
     times = rotation_times(scene) if rotary else None
-    ranges: Sequence[Tensor] = ()
-    if window is not None and keys.clock is not None:
-        ranges = spans(*frame_edges(scene, window, keys.clock.dtype), keys.clock)
+    windowed = _windowed(scene, window, keys.clock)
 
     readings = []
     for slab, readable in zip(partition.slabs, key_masks, strict=True):
-        first, end = [slab.of_frames(index) for index in ranges] or (None, None)
-        pattern = Pattern(slab.present, readable, first, end)
+        _, _, first, end, dense = windowed(slab)
+        if first is not None and end is not None and scene.eager and scene.shape[1] == 1:
+            # One frame has one window, which a key mask says more cheaply.
+            key = torch.arange(keys.length, device=scene.device)
+            inside = (key >= first[:, :, :1]) & (key < end[:, :, :1])
+            readable, first, end = both(readable, inside), None, None
+        pattern = Pattern(slab.present, readable, first, end, _cleaned(dense, slab, readable))
         readings.append(
-            reading(scene, pattern, keys.length, None if times is None else slab.of_frames(times))
+            _reading(scene, pattern, keys.length, None if times is None else slab.of_frames(times))
         )
     return readings

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from axialformer.checks import Shape, check_boolean, check_clock, check_floating, check_shape
-from axialformer.eager import is_eager_cpu, is_plain
+from axialformer.eager import is_eager_cpu
 from axialformer.layout import Axis, Layout, Partition
-from axialformer.packing import PackedLayout, worth_packing
+from axialformer.packing import PackedLayout, can_pack, worth_packing
+from axialformer.plain import is_plain
 
 T = TypeVar("T")
 
@@ -113,11 +114,9 @@ class Scene:
                 raise TypeError(
                     f"{name} must have dtype {weight.dtype}, like the weights, got {tensor.dtype}"
                 )
-        inputs = (weight, self.mask, self.key_mask, self.context, self.context_mask, self.pair_bias)
-        self.eager = self.eager and all(tensor is None or is_eager_cpu(tensor) for tensor in inputs)
         tokens = self.shape[0] * self.shape[1] * self.shape[2]
-        if may_pack and self.eager and worth_packing(tokens, self.mask) and all(map(is_plain, parts)):
-            self.layout = PackedLayout(self.shape, self.mask)
+        if may_pack and self.eager and worth_packing(tokens, self.mask) and can_pack(parts):
+            self.layout = PackedLayout(self.shape, self.mask, parts)
             self.mask = self.layout.mask
         return self
 

@@ -22,21 +22,25 @@ class StreamState:
     _memories: tuple[Memory, ...]
     _latest: Tensor  # (batch, 1): the time of each clip's last frame
     _frames: Tensor | None  # (batch, 1): frames so far, if they stand in for times
-    _agents: int
+    _started: Tensor  # (batch, agents): the slot has had a token
     _model: tuple[object, ...]  # sizes and windows of the layers that made it
 
     def reset(self, *, clip: Index | None = None, agent: Index | None = None) -> "StreamState":
         """Forget the past of some clips or agent slots.
 
         ``reset(clip=1)`` restarts a clip, with its clock and its context. ``reset(clip=1, agent=4)`` frees
-        one slot for a new agent, which still reads the shared context.
+        one slot for a new agent, which still reads the shared context, but none that was given per agent.
 
         Args:
             clip: An index, a list of them or a boolean mask. By default, every clip.
-            agent: The same for agent slots. By default, the clips as a whole.
+            agent: The same for the agent slots of each chosen clip, or a ``(batch, agents)`` boolean mask.
+                By default, the clips as a whole.
         """
         clips = self._chosen("clip", clip, len(self._latest))
-        slots = clips[:, None] & self._chosen("agent", agent, self._agents)
+        if isinstance(agent, Tensor) and agent.dtype == torch.bool and agent.shape == self._started.shape:
+            slots = clips[:, None] & agent.to(clips.device)
+        else:
+            slots = clips[:, None] & self._chosen("agent", agent, self._started.shape[1])
         if agent is not None:
             clips = torch.zeros_like(clips)
         return replace(
@@ -44,6 +48,7 @@ class StreamState:
             _memories=tuple(memory.forgetting(clips, slots) for memory in self._memories),
             _latest=self._latest.masked_fill(clips[:, None], extremes(self._latest.dtype)[0]),
             _frames=None if self._frames is None else self._frames.masked_fill(clips[:, None], 0),
+            _started=self._started & ~slots,
         )
 
     def to(self, device: torch.device | str) -> "StreamState":
@@ -53,6 +58,7 @@ class StreamState:
             _memories=tuple(memory.to(torch.device(device)) for memory in self._memories),
             _latest=self._latest.to(device),
             _frames=None if self._frames is None else self._frames.to(device),
+            _started=self._started.to(device),
         )
 
     def detach(self) -> "StreamState":
@@ -65,7 +71,9 @@ class StreamState:
         return sum(memory.store.buffer.untyped_storage().nbytes() for memory in self._memories)
 
     def __repr__(self) -> str:
-        return f"StreamState(batch={len(self._latest)}, agents={self._agents}, nbytes={self.nbytes})"
+        return (
+            f"StreamState(batch={len(self._latest)}, agents={self._started.shape[1]}, nbytes={self.nbytes})"
+        )
 
     def _chosen(self, name: str, index: Index | None, size: int) -> Tensor:
         chosen = torch.full((size,), index is None, device=self._latest.device)

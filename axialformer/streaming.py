@@ -7,11 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from axialformer.attention import Attention, CrossAttention, TemporalAttention, TokenFunction, Wrapper
+from axialformer.attention import Attention, TokenFunction, Wrapper
+from axialformer.cross_attention import CrossAttention
 from axialformer.layout import Axis
-from axialformer.memory import Memory
-from axialformer.readings import Keys, both, cross_readings, rotation_times, sorted_frames
+from axialformer.memory import Ledger, Memory
+from axialformer.readings import Keys, Reading, key_readings, rotation_times, sorted_frames
 from axialformer.scene import Scene
+from axialformer.self_attention import TemporalAttention
 from axialformer.state import StreamState
 from axialformer.windows import CAUSAL, Window, edges, extremes, limiting
 
@@ -35,17 +37,20 @@ class Step:
             scene.times = frames + scene.frame_times()
         never = scene.times.new_full((batch, 1), extremes(scene.times.dtype)[0])
         self._before = never if state is None else state._latest
-        self._started = self._before != never
+        present = never.new_ones(scene.shape, dtype=torch.bool) if scene.mask is None else scene.mask
+        self._started = present.new_zeros((batch, agents)) if state is None else state._started
         clock = sorted_frames(scene, CAUSAL)
         _check_advances(scene.times, scene.frames_exist(), self._before)
-        self._clock = clock.maximum(self._before)
+        clock = clock.maximum(self._before)
+        readable = present if scene.key_mask is None else present & scene.key_mask
+        self._frames = Ledger(clock, readable.transpose(1, 2), present.new_ones((batch, time)))
         self._scene = scene
         self._old: Sequence[Memory | None] = [None] * len(layers) if state is None else state._memories
         self._new: list[Memory] = []
         self._rest = (
-            self._clock[:, -1:] if time else self._before,
+            clock[:, -1:] if time else self._before,
             None if frames is None else frames + time,
-            agents,
+            self._started | present.any(1),
             model,
         )
 
@@ -59,42 +64,42 @@ class Step:
         return partial(wrap, layer.q_proj, partial(self._cross, layer))
 
     def _temporal(self, layer: TemporalAttention, projected: Tensor) -> Tensor:
-        scene = self._scene
+        scene, number = self._scene, len(self._new)
         (slab,) = scene.partition("time").slabs
         times = None if layer.rotary is None else slab.of_frames(rotation_times(scene))
         query, key, value = layer._split(projected, slab, times)
-        readable = both(scene.mask, scene.key_mask)
-        readable = projected.new_ones(scene.shape, dtype=torch.bool) if readable is None else readable
-        memory = Memory.of(key, value, self._clock, readable.transpose(1, 2), times is not None)
-        number = len(self._new)
-        old = self._old[number]
-        if old is None:
-            old = Memory.of(
-                key[:, :, :0], value[:, :, :0], self._clock[:, :0], memory.readable[:, :, :0], memory.rotated
-            )
-        _check_alike(old, memory)
-        if not old.has_room(memory.length):
-            # Room differs by layer, so that the layers do not all copy on the same frame.
-            spare = 0 if torch.is_grad_enabled() else max(_LEAST_ROOM, old.length // 4) + number
-            old = old.compacted(self._horizon(layer.window, old), memory.length + spare)
-        memory = old.appended(memory)
-        self._new.append(memory)
-        (reading,) = cross_readings(scene, _keys("time", memory), layer.window, False)
-        return layer._read(query, *memory.keys_and_values(), reading, slab)
+        new = Memory.of(key, value, self._frames, times is not None)
+        old = self._old[number] or new.pruned(new.ledger.after(new.length), new.length)
+        _check_alike(old, new)
+
+        def plan() -> tuple[tuple[Ledger, int | Tensor], Ledger, Reading]:
+            pruned = old.ledger.pruned(self._horizon(layer.window, old), in_order=True)
+            ledger = pruned[0].joined(new.ledger)
+            return pruned, ledger, key_readings(scene, _keys("time", ledger), layer.window, False)[0]
+
+        pruned, ledger, reading = scene.once(layer._plan_key("remembered", False), plan)
+        old = old.pruned(*pruned)
+        # Room differs by layer, so that the layers do not all copy on the same frame.
+        spare = 0 if torch.is_grad_enabled() else max(_LEAST_ROOM, old.length // 4) + number
+        self._new.append(old.joined(new, ledger, spare))
+        return layer._read(query, *self._new[-1].keys_and_values(), reading, slab)
 
     def _cross(self, layer: CrossAttention, projected: Tensor) -> Tensor:
         scene = self._scene
         memory = self._old[len(self._new)]
-        if memory is None or (scene.context is not None and scene.context.shape[1]):
+        # In training even no context is projected, so that every parameter gets a gradient.
+        if (
+            memory is None
+            or torch.is_grad_enabled()
+            or (scene.context is not None and scene.context.shape[1])
+        ):
             memory = self._with_new_context(layer, memory)
         self._new.append(memory)
-        keys = _keys("clip" if memory.readable.shape[1] == 1 else "time", memory)
+        keys = _keys("clip" if memory.ledger.readable.shape[1] == 1 else "time", memory.ledger)
         (slab,) = scene.partition(keys.axis).slabs
-        # Every layer with this window has remembered the same items.
         (reading,) = layer._readings(scene, keys, memory.rotated)
-        return layer._read(
-            layer._query(projected, slab, reading.times), *memory.keys_and_values(), reading, slab
-        )
+        query = layer._query(projected, slab, reading.times)
+        return layer._read(query, *memory.keys_and_values(), reading, slab)
 
     def _with_new_context(self, layer: CrossAttention, old: Memory | None) -> Memory:
         scene, window = self._scene, limiting(layer.window)
@@ -107,24 +112,30 @@ class Step:
         readable = key.new_ones((1, 1, 1), dtype=torch.bool) if readable is None else readable
         readable = readable.expand(batch, max(key.shape[1], readable.shape[1]), length)
         times = self._before.new_zeros((1, length)) if times is None else times
-        new = Memory.of(key, value, times.expand(batch, length), readable, layer._rotates(scene))
-        if window is None and (readable.any(1) & self._started).any():
+        personal = scene.context.dim() == 4 or (
+            scene.context_mask is not None and scene.context_mask.dim() == 3
+        )
+        ledger = Ledger(times.expand(batch, length), readable, readable.new_full((batch, length), personal))
+        memory = Memory.of(key, value, ledger, layer._rotates(scene))
+        if old is not None and not length:
+            memory = Memory.of(key, value, old.ledger.after(old.length), old.rotated)
+        if window is None and (readable.any(2) & self._started).any():
             raise ValueError(
-                "context must come with a clip's first frames when cross-attention has no window, since "
+                "context must come with its readers' first frames when cross-attention has no window, since "
                 "earlier frames would have read it. For events that arrive later, use Window(future=0)"
             )
         if old is not None and old.length:
-            _check_alike(old, new)
-            new = old.compacted(self._horizon(window, old), length, key.shape[1]).appended(new)
-        return new.compacted(self._horizon(window, new), 0)
+            _check_alike(old, memory)
+            memory = old.joined(memory, old.ledger.joined(memory.ledger))
+        return memory.pruned(*memory.ledger.pruned(self._horizon(window, memory), in_order=False))
 
     def _horizon(self, window: Window | None, memory: Memory) -> Tensor:
         """The earliest time that any frame of this step or a later one can read."""
-        return edges(self._before, window or Window(), memory.times.dtype)[0]
+        return edges(self._before, window or Window(), memory.ledger.times.dtype)[0]
 
 
-def _keys(axis: Axis, memory: Memory) -> Keys:
-    return Keys(axis, memory.length, memory.readable, memory.times)
+def _keys(axis: Axis, ledger: Ledger) -> Keys:
+    return Keys(axis, ledger.times.shape[1], ledger.readable, ledger.times)
 
 
 def _streamable(part: nn.Module) -> Attention:
@@ -132,9 +143,7 @@ def _streamable(part: nn.Module) -> Attention:
         TemporalAttention.forward,
         CrossAttention.forward,
     ):
-        raise TypeError(
-            f"cannot stream: {type(part).__name__} has its own forward, so its reach in time is unknown"
-        )
+        raise TypeError(f"cannot stream: {type(part).__name__} has its own forward, which step would skip")
     window = part.window or Window()
     timeless = isinstance(part, CrossAttention) and limiting(window) is None
     if window.future > 0 and not timeless:
@@ -152,10 +161,10 @@ def _check_continues(scene: Scene, state: StreamState, model: tuple[object, ...]
     if state._model != model:
         raise ValueError("state comes from a model with other layers, sizes or windows")
     batch, _, agents = scene.shape
-    if (batch, agents) != (len(state._latest), state._agents):
+    if (batch, agents) != state._started.shape:
         raise ValueError(
-            f"x must have batch={len(state._latest)} and agents={state._agents}, like the stream so far, "
-            f"got batch={batch} and agents={agents}. Keep a slot for each agent, and mask the empty ones"
+            f"x must have batch={len(state._started)} and agents={state._started.shape[1]}, like the stream "
+            f"so far, got batch={batch} and agents={agents}. Keep a slot for each agent, and mask empty ones"
         )
     if state._latest.device != scene.device:
         raise ValueError(f"state must be on {scene.device}, like x, got {state._latest.device}: use state.to")
@@ -176,7 +185,8 @@ def _check_advances(times: Tensor, exists: Tensor | None, before: Tensor) -> Non
 
 
 def _check_alike(old: Memory, new: Memory) -> None:
-    for name, before, now in (("context_times", old.times, new.times), ("keys", old.pairs, new.pairs)):
+    pairs = ("keys", old.store.buffer, new.store.buffer)
+    for name, before, now in (("context_times", old.ledger.times, new.ledger.times), pairs):
         if before.dtype != now.dtype:
             raise TypeError(f"{name} must be {before.dtype}, like the stream so far, got {now.dtype}")
     if old.rotated != new.rotated:

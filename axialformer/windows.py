@@ -1,6 +1,7 @@
 """Windows on a clock, turned into ranges of key indices. All comparing of times happens here."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -52,14 +53,14 @@ def frame_clock(times: Tensor, exists: Tensor | None, window: Window) -> Tensor:
     """Check ``(batch, time)`` times, and keep them sorted by giving an empty frame the time before it."""
     if exists is not None:
         times = times.where(exists, extremes(times.dtype)[0])
-    return _checked(times, exists, "times", True, _shortest_reach(window))
+    return _checked(times, exists, "times", True, window)
 
 
 def context_clock(times: Tensor, readable: Tensor | None, window: Window) -> Tensor:
     """Check ``(batch, length)`` times, and date masked context after everything else."""
     if readable is not None:
         times = times.where(readable, extremes(times.dtype)[1])
-    return _checked(times, readable, "context_times", False, _shortest_reach(window))
+    return _checked(times, readable, "context_times", False, window)
 
 
 def edges(times: Tensor, window: Window, key_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -69,14 +70,7 @@ def edges(times: Tensor, window: Window, key_dtype: torch.dtype) -> tuple[Tensor
         earliest = times.clamp(min=_INT64.min + past) - past
         latest = times.clamp(max=_INT64.max - future) + future
     else:
-        eps = max(torch.finfo(dtype).eps for dtype in (times.dtype, key_dtype) if dtype.is_floating_point)
-        # A reach of 0 on one dtype involves no arithmetic, so it gets no slack: CAUSAL cannot leak.
-        exact = times.dtype == key_dtype
-        times = times.double()
-        earliest, latest = (
-            times if exact and reach == 0 else times + sign * (reach + _slack(times, reach, eps))
-            for sign, reach in ((-1, window.past), (1, window.future))
-        )
+        earliest, latest = _edge(times, -1, window.past, key_dtype), _edge(times, 1, window.future, key_dtype)
     lowest, highest = extremes(earliest.dtype)
     return (
         torch.full_like(earliest, lowest) if window.past == math.inf else earliest,
@@ -97,9 +91,23 @@ def spans(earliest: Tensor, latest: Tensor, key_times: Tensor) -> tuple[Tensor, 
     )
 
 
-def _slack(times: Tensor, reach: float, eps: float) -> Tensor:
+def _edge(times: Tensor, sign: int, reach: float, key_dtype: torch.dtype) -> Tensor:
+    dtypes = (times.dtype, key_dtype)
+    if reach > 0:
+        times = times.double()
+        return times + sign * (reach + _slack(times, reach, torch.float32 in dtypes))
+    # A reach of 0 involves no arithmetic, so it gets no slack. Two float dtypes compare as the coarser.
+    if dtypes == (torch.float64, torch.float32):
+        return times.float().double()
+    if dtypes == (torch.float32, torch.float64):
+        return (times.double() + times.nextafter(torch.full_like(times, sign * math.inf))) / 2
+    return times.double()
+
+
+def _slack(times: Tensor, reach: float, single: bool) -> Tensor:
     """Bound the rounding in a difference of times: from storing them, and from the sums that made them."""
-    return times.abs() * (1.5 * eps) + reach * eps ** (2 / 3)
+    eps, sums = (2**-23, 2**-17) if single else (2**-52, 2**-34)
+    return times.abs() * (1.5 * eps) + reach * sums
 
 
 def _ticks(reach: float) -> int:
@@ -108,11 +116,7 @@ def _ticks(reach: float) -> int:
     return int(reach) if reach == int(reach) else int(reach * (1 + 2**-50))  # 0.29 * 100 is 29
 
 
-def _shortest_reach(window: Window) -> float:
-    return float(min(window.past or math.inf, window.future or math.inf))
-
-
-def _check(times: Tensor, real: Tensor | None, name: str, in_order: bool, reach: float) -> Tensor:
+def _check(times: Tensor, real: Tensor | None, name: str, in_order: bool, reaches: Sequence[float]) -> Tensor:
     def refuse(wrong: Tensor, problem: str) -> None:
         wrong = wrong if real is None else wrong & real
         if wrong.any():
@@ -124,9 +128,8 @@ def _check(times: Tensor, real: Tensor | None, name: str, in_order: bool, reach:
     if times.is_floating_point():
         refuse(~times.isfinite(), "times must be finite, except where they are masked")
     if times.dtype == torch.float32:
-        largest = min(2**24, reach / 15 / torch.finfo(torch.float32).eps)  # slack under a tenth of the reach
         refuse(
-            times.abs() > largest,
+            _too_coarse(times, real, in_order, reaches),
             "float32 is too coarse there to place the window's edges. Keep the clock in float64 or integers",
         )
     if not in_order:
@@ -140,11 +143,29 @@ def _check(times: Tensor, real: Tensor | None, name: str, in_order: bool, reach:
     return latest
 
 
+def _too_coarse(times: Tensor, real: Tensor | None, frames: bool, reaches: Sequence[float]) -> Tensor:
+    """Where the slack at an edge could take in a whole frame, or a tenth of the reach."""
+    coarse = times.abs() > 2**24
+    for reach in reaches:
+        slack = _slack(times, reach, True)
+        coarse |= slack > reach / 10
+        if frames and times.shape[1] > 1:
+            gaps = (times if real is None else times.where(real, math.nan)).diff()
+            usual = gaps.where(gaps > 0, math.nan).nanmedian(1, keepdim=True).values
+            coarse |= (slack > usual / 2) & (gaps.nansum(1, keepdim=True) > reach)
+    return coarse
+
+
 # A compiled graph cannot branch on values, so it calls the check as one opaque operator.
-_check_op = torch.library.custom_op("axialformer::check_clock", _check, mutates_args=())
+_check_op = torch.library.custom_op(
+    "axialformer::check_clock", _check, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 _check_op.register_fake(lambda times, *_: times.new_empty(times.shape))
 
 
-def _checked(times: Tensor, real: Tensor | None, name: str, in_order: bool, reach: float) -> Tensor:
+def _checked(times: Tensor, real: Tensor | None, name: str, in_order: bool, window: Window) -> Tensor:
+    if torch.compiler.is_exporting():  # an exported window compares times directly, so their order is free
+        return times
     check = _check_op if torch.compiler.is_compiling() or times.is_meta else _check
-    return check(times.detach(), real, name, in_order, reach)
+    reaches = [float(reach) for reach in (window.past, window.future) if 0 < reach < math.inf]
+    return check(times.detach(), real, name, in_order, reaches)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import strategies as st
 
 import axialformer as af
-from axialformer import packing
+from axialformer import absorbed, packing
 from axialformer.backends import tiling
 from tests.xformers_stand_in import xformers_anywhere
 
@@ -27,7 +27,10 @@ def small_pieces(enabled=True):
     with ExitStack() as stack:
         if enabled:
             stack.enter_context(patch.multiple(packing, SLAB_TOKENS=11, SLAB_PADDING=3, FEWEST_ABSENT=1))
-            stack.enter_context(patch.multiple(tiling, FEWEST_QUERIES=2, SHORT_KEYS=1, TILE_LOGITS=40))
+            stack.enter_context(
+                patch.multiple(tiling, FEWEST_QUERIES=2, SHORT_KEYS=1, TILE_LOGITS=40, TILE_OVERHEAD=4)
+            )
+            stack.enter_context(patch.object(absorbed, "TOKENS_PER_ITEM", 1))
         yield
 
 
@@ -53,6 +56,33 @@ def cast(inputs, dtype, device=DEVICE):
         name: value.to(device, dtype if name in ("x", "context", "pair_bias") else None)
         for name, value in inputs.items()
     }
+
+
+# Which axes of each argument run over what.
+AXES = {
+    "x": ("batch", "time", "agents"),
+    "mask": ("batch", "time", "agents"),
+    "key_mask": ("batch", "time", "agents"),
+    "times": ("batch", "time"),
+    "context": ("batch", "length", "agents"),
+    "context_mask": ("batch", "length", "agents"),
+    "context_times": ("batch", "length"),
+    "pair_bias": ("batch", "time", "heads", "agents", "agents"),
+}
+
+
+def taken(inputs, axis, index):
+    """Index every argument along an axis, except where it broadcasts."""
+    result = {}
+    for name, value in inputs.items():
+        value = value[None] if name == "times" and value.dim() == 1 else value
+        clock = name.endswith("times")
+        for dim, each in enumerate(AXES[name][: value.dim() - (name == "context")]):
+            spelt_out = name == "x" or (dim == 1 and (clock or name == "context"))
+            if each == axis and (value.shape[dim] != 1 or spelt_out):
+                value = value.index_select(dim, index)
+        result[name] = value
+    return result
 
 
 def differentiate(function, module, inputs):

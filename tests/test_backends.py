@@ -138,3 +138,24 @@ def test_an_empty_axis_gives_an_empty_result_and_every_gradient(shape, backend):
     results = differentiate(model, model, inputs)
     assert results["output"].shape == (*shape, 8)
     assert not any(value.any() for value in results.values())
+
+
+@pytest.mark.parametrize("backend", ["reference", "sdpa", "matmul"])
+def test_values_past_the_range_of_float16_neither_leak_nor_overflow(backend):
+    layer = af.SpatialAttention(64, 1, backend=backend)
+    x, bias = 200 * torch.randn(1, 1, 3, 64), torch.full((1, 1, 1, 3, 3), -1e9)
+    hidden = torch.tensor([[[False, False, True]]])
+    with torch.autocast("cpu", torch.float16):
+        first, second = (
+            layer(each, key_mask=~hidden, pair_bias=bias)[:, :, :2]
+            for each in (x, x + 50 * hidden[..., None])
+        )
+    assert first.isfinite().all()
+    assert torch.equal(first, second)
+
+
+def test_one_context_for_all_clips_with_times_for_each():
+    layer = af.CrossAttention(8, 2, rotary=af.RotaryTime(min_period=1, max_period=9), backend="matmul")
+    x, context, stamps = torch.randn(3, 4, 2, 8), torch.randn(1, 5, 8), torch.rand(3, 5)
+    expected = layer(x, context.expand(3, -1, -1), context_times=stamps)
+    assert_close(layer(x, context, context_times=stamps), expected, 1e-6)

@@ -7,33 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cases import BACKENDS, DEVICE, KINDS, assert_close, cases, cast, on_backend, running
-
-# Which axes of each argument run over what.
-AXES = {
-    "x": ("batch", "time", "agents"),
-    "mask": ("batch", "time", "agents"),
-    "key_mask": ("batch", "time", "agents"),
-    "times": ("batch", "time"),
-    "context": ("batch", "length", "agents"),
-    "context_mask": ("batch", "length", "agents"),
-    "context_times": ("batch", "length"),
-    "pair_bias": ("batch", "time", "heads", "agents", "agents"),
-}
-
-
-def taken(inputs, axis, index):
-    """Index every argument along an axis, except where it broadcasts."""
-    result = {}
-    for name, value in inputs.items():
-        value = value[None] if name == "times" and value.dim() == 1 else value
-        clock = name.endswith("times")
-        for dim, each in enumerate(AXES[name][: value.dim() - (name == "context")]):
-            spelt_out = name == "x" or (dim == 1 and (clock or name == "context"))
-            if each == axis and (value.shape[dim] != 1 or spelt_out):
-                value = value.index_select(dim, index)
-        result[name] = value
-    return result
+from tests.cases import BACKENDS, DEVICE, KINDS, assert_close, cases, cast, on_backend, running, taken
 
 
 def over_everything(kinds=KINDS):

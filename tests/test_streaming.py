@@ -117,11 +117,11 @@ def feed(model, state, frames):
 
 def test_the_state_stays_bounded_and_holds_no_graph_even_while_a_clip_pauses(model):
     state, sizes = None, []
-    for time in range(200):
+    for time in range(400):
         mask = torch.tensor([True, time < 10]).view(2, 1, 1)
         y, state = model.step(state=state, mask=mask, context_mask=mask[:, 0], **frame(time))
         sizes.append(state.nbytes)
-    assert max(sizes[100:]) <= max(sizes[:50])
+    assert max(sizes[150:]) <= max(sizes[:150])
     assert not y.requires_grad
 
 
@@ -214,7 +214,7 @@ def test_a_map_is_given_once_at_the_start(rotary):
     x, road_map = torch.randn(1, 4, 2, 8), torch.randn(1, 3, 8)
     _, state = model.step(x[:, :2], None, road_map)
     assert_close(model.step(x[:, 2:], state)[0], model(x, road_map)[:, 2:], 1e-5)
-    with pytest.raises(ValueError, match="context must come with a clip's first frames"):
+    with pytest.raises(ValueError, match="context must come with its readers' first frames"):
         model.step(x[:, 2:], state, road_map)
     assert_close(model.step(x, state.reset(), -road_map)[0], model(x, -road_map), 1e-5)
 
@@ -260,3 +260,38 @@ def test_a_state_belongs_to_its_model_and_its_slots(model):
         af.AxialTransformer(8, 2, 2, context_dim=8, window=af.CAUSAL).step(state=state, **frame(1))
     with pytest.raises(IndexError, match="agent must choose among 3 agents, got 3"):
         state.reset(agent=3)
+
+
+@pytest.mark.parametrize("agents", [1, 3])
+def test_resetting_a_slot_keeps_shared_context_whatever_came_since(agents):
+    block = af.AxialBlock(8, cross=af.CrossAttention(8, 2, window=af.CAUSAL)).eval()
+    x, event = torch.randn(1, 1, agents, 8), torch.randn(1, 1, 8)
+    expected, state = block.step(x, None, event, context_times=torch.tensor([0]))
+    _, state = block.step(x, state, torch.randn(1, 1, agents, 8), context_times=torch.tensor([1]))
+    assert_close(block.step(x, state.reset(agent=torch.ones(1, agents, dtype=torch.bool)))[0], expected, 1e-6)
+
+
+def test_a_reset_slot_takes_a_new_timeless_context():
+    block = af.AxialBlock(8, cross=af.CrossAttention(8, 2)).eval()
+    x, first, second = torch.randn(3, 1, 2, 2, 8)
+    _, state = block.step(x, None, first)
+    newcomer = torch.tensor([[[False, True]]])
+    y, _ = block.step(x, state.reset(agent=1), second, context_mask=newcomer)
+    assert_close(y, block(x, second.where(newcomer[..., None], first)), 1e-6)
+
+
+def test_training_on_from_an_inference_state_reaches_every_parameter(model):
+    with torch.inference_mode():
+        _, state = feed(model, None, [frame(0)])
+    model.train().step(torch.randn(2, 1, 3, 8), state, times=torch.tensor([1.0]))[0].sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_block_with_its_own_forward_refuses_to_stream(model):
+    class Halved(af.AxialBlock):
+        def forward(self, x, *arguments, **keywords):
+            return super().forward(x, *arguments, **keywords) / 2
+
+    model.blocks.append(Halved(8))
+    with pytest.raises(TypeError, match="cannot stream: Halved has its own forward"):
+        model.step(state=None, **frame(0))

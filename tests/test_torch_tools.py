@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import axialformer as af
-from tests.cases import ROTARY, assert_close, differentiate, small_pieces
+from tests.cases import ROTARY, assert_close, differentiate, small_pieces, taken
 
 
 def example(batch=2, time=5, agents=3, events=4, dim=8):
@@ -133,6 +133,31 @@ def test_an_exported_program_runs_at_other_sizes(windowed):
     exported = torch.export.export(model, (), inputs, dynamic_shapes=dynamic).module()
     other = example(3, 70, 24, 9)
     assert_close(exported(**other), model(**other), 1e-4)
+    shuffled = taken(other, "time", order := torch.randperm(70))  # it cannot refuse, so it must be right
+    assert_close(exported(**shuffled), model(**other)[:, order], 1e-4)
+
+
+@pytest.mark.parametrize("windowed", [False, True])
+def test_onnx_runs_at_other_sizes_with_empty_rows(windowed, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, inputs = stack(windowed).eval(), example(2, 5, 3)
+    dynamic = {
+        name: dict.fromkeys(range(value.dim()), torch.export.Dim.AUTO) for name, value in inputs.items()
+    }
+    torch.onnx.export(
+        model, (), tmp_path / "model.onnx", kwargs=inputs, dynamic_shapes=dynamic, verbose=False
+    )
+    other = example(3, 7, 4, 6)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    (actual,) = session.run(None, {each.name: other[each.name].numpy() for each in session.get_inputs()})
+    assert_close(torch.from_numpy(actual), model(**other), 1e-4)
+
+
+def test_a_transform_downstream_does_not_disturb_a_large_input():
+    model, x = af.AxialTransformer(8, 2, 1), torch.randn(2, 5, 3, 8)
+    with small_pieces():
+        gradient = torch.func.grad(lambda weight: (model(x) @ weight).sum())(torch.ones(8))
+    assert_close(gradient, model(x).sum((0, 1, 2)), 1e-5)
 
 
 def test_per_sample_gradients_with_torch_func():

@@ -94,3 +94,58 @@ def test_inference_leaves_its_inputs_alone(masked):
         for module in modules:
             module(**inputs)
     assert_close(inputs, before, 0)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_recomputing_uses_the_weights_and_mode_of_forward(checkpoint):
+    model, other = (af.AxialTransformer(8, 2, 1, dropout=0.2, checkpoint=checkpoint) for _ in range(2))
+    for each in (model, other):
+        each.blocks[0].feed_forward.insert(2, torch.nn.Dropout(0.5))
+
+    def borrowing(x):
+        y = torch.func.functional_call(model, dict(other.named_parameters()), x)
+        model.eval()
+        return y
+
+    inputs, results = {"x": torch.randn(2, 5, 3, 8)}, []
+    with small_pieces():
+        for function in (borrowing, other):
+            torch.manual_seed(1)
+            results.append(differentiate(function, other, inputs))
+    assert_close(*results, 1e-6)
+    assert not model.blocks[0].training
+
+
+def test_changing_a_weight_before_backward_is_an_error():
+    model = af.AxialTransformer(8, 2, 1)
+    with small_pieces():
+        y = model(torch.randn(2, 5, 3, 8))
+    with torch.no_grad():
+        model.blocks[0].feed_forward[0].weight.mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("autocast", [True, False])
+def test_half_precision_gradients_do_not_degrade_with_many_slabs(autocast):
+    layer = af.CrossAttention(8, 1)
+    x, context = torch.randn(1, 2000, 3, 8), torch.randn(1, 3, 8)
+    expected = torch.autograd.grad(layer(x, context).sum(), list(layer.parameters()))
+    if not autocast:
+        layer, x, context = layer.bfloat16(), x.bfloat16(), context.bfloat16()
+    with small_pieces(), torch.autocast("cpu", enabled=autocast):
+        y = layer(x, context)
+    for actual, wanted in zip(torch.autograd.grad(y.sum(), list(layer.parameters())), expected, strict=True):
+        assert (actual - wanted).norm() < 0.03 * wanted.norm()
+
+
+@pytest.mark.parametrize("small", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_dropout_draws_alike_with_and_without_autograd(small, autocast):
+    model, x = af.AxialTransformer(8, 2, 1, dropout=0.3), torch.randn(2, 6, 3, 8)
+    outputs = []
+    for recording in (False, True):
+        torch.manual_seed(1)
+        with small_pieces(small), torch.set_grad_enabled(recording), torch.autocast("cpu", enabled=autocast):
+            outputs.append(model(x))
+    assert_close(*outputs, 0.02)

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import axialformer as af
+from axialformer.windows import edges, frame_clock, spans
 from tests.cases import ROTARY, assert_close, cases, running
 from tests.watching import Watch
 
@@ -122,3 +123,38 @@ def test_work_outside_the_window_is_skipped(backend, absent):
     short, long = watch(3000), watch(12000)
     assert long.largest < 12000**2 / 100
     assert long.elements < 4.8 * short.elements
+
+
+@pytest.mark.parametrize(
+    ("frame", "event"),
+    [
+        (torch.tensor([6_000_000]), torch.tensor([6_000_001.0])),
+        (torch.tensor([80_000.0]), torch.tensor([80_000.014], dtype=torch.float64)),
+        (torch.tensor([80_000.0], dtype=torch.float64), torch.tensor([80_000.008])),
+    ],
+)
+def test_clocks_of_different_dtypes_do_not_leak_the_future(frame, event):
+    layer = af.CrossAttention(2, 1, window=af.CAUSAL)
+    assert not layer(torch.ones(1, 1, 1, 2), torch.ones(1, 1, 2), times=frame, context_times=event).any()
+
+
+def test_float32_never_adds_a_frame_to_a_window():
+    window = af.Window(1800, 0)
+    times = frame_clock(torch.arange(50_000)[None] / 25, None, window)
+    first, end = spans(*edges(times, window, times.dtype), times)
+    assert (end - first)[0, 45_000:].eq(45_001).all()
+    with pytest.raises(ValueError, match="float32 is too coarse"):
+        frames_read(af.Window(1, 0.5), 80_000 + torch.arange(300) / 100)
+
+
+def test_clips_with_events_at_different_rates_stay_linear():
+    def logits(time):
+        layer = af.CrossAttention(8, 2, window=af.Window(10, 10), backend="matmul")
+        layer.q_proj.register_forward_hook(lambda *_: None)  # so both clips run together
+        readable = torch.arange(time) % torch.tensor([[1], [2]]) == 0
+        x, events = torch.randn(2, time, 4, 8), torch.randn(2, time, 8)
+        with torch.no_grad(), Watch() as watched:
+            layer(x, events, context_mask=readable, context_times=torch.arange(time))
+        return sum(size for name, size in watched.sizes if name == "_softmax")
+
+    assert logits(6000) < 4.8 * logits(1500)

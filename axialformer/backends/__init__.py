@@ -8,8 +8,10 @@ A back end is a module with two functions of ``(batch, group, length, heads, hea
   the layer discards it.
 """
 
+import math
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from axialformer.backends import matmul, reference, sdpa, triton, xformers
@@ -24,10 +26,9 @@ def check_name(name: str) -> None:
 
 
 def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    if pattern.bias is not None:
-        pattern = pattern._replace(bias=pattern.bias.to(query.dtype))
-    if key.shape[:2] != query.shape[:2]:
-        key, value = (tensor.expand(*query.shape[:2], -1, -1, -1) for tensor in (key, value))
+    if pattern.bias is not None and pattern.bias.dtype != query.dtype:
+        pattern = pattern._replace(bias=_cast(pattern.bias, query.dtype))
+    key, value = _like(key, query), _like(value, query)
     if name == "auto":
         backend = matmul if matmul.beats_sdpa(query, key, pattern, dropout) else sdpa
     else:
@@ -35,6 +36,17 @@ def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Patter
     if query.numel() == 0 or key.numel() == 0:
         backend = reference  # no arithmetic is left, but every parameter must still get a gradient
     return backend.attend(query, key, value, pattern, dropout)
+
+
+def _like(keys: Tensor, query: Tensor) -> Tensor:
+    keys = keys if keys.dtype == query.dtype else keys.to(query.dtype)
+    return keys if keys.shape[:2] == query.shape[:2] else keys.expand(*query.shape[:2], -1, -1, -1)
+
+
+def _cast(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keep a large finite bias finite: only ``-inf`` forbids a pair."""
+    largest = min(torch.finfo(dtype).max, torch.finfo(bias.dtype).max)
+    return bias.where(bias == -math.inf, bias.clamp(-largest, largest)).to(dtype)
 
 
 def _named(name: str, query: Tensor, pattern: Pattern, dropout: float) -> ModuleType:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 # Takes (batch, heads, length, head_dim) queries, keys and values, and a 4-D mask or None.
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+StockKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 LAUNCH_LIMIT = 65_535  # of a CUDA grid's second and third axes
 
 
-def attend_folded(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def attend_folded(
+    kernel: StockKernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
     """Fold the group into the batch or into the heads, whichever is a view, and run the kernel."""
     batch, groups, _, heads, _ = query.shape
     if batch == 1 or groups == 1 or query.stride(0) == groups * query.stride(1):
@@ -28,7 +30,7 @@ def attend_folded(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mas
     return _launched(kernel, query, key, value, mask).unflatten(1, (groups, heads)).transpose(2, 3)
 
 
-def _launched(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+def _launched(kernel: StockKernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     if has_launch_limit(query):
         for dim in (0, 1):
             size = query.shape[dim]

@@ -1,6 +1,7 @@
 """Plain maths: the specification that every other back end is tested against."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,8 @@ def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
 def weights(query: Tensor, key: Tensor, pattern: Pattern) -> Tensor:
     """Return ``(batch, group, heads, queries, keys)`` weights: 0 where there is nothing to read."""
     precise = torch.promote_types(query.dtype, torch.float32)
-    logits = torch.einsum("bgqhd,bgkhd->bghqk", query.to(precise), key.to(precise))
+    with nullcontext() if query.is_meta else torch.autocast(query.device.type, enabled=False):
+        logits = torch.einsum("bgqhd,bgkhd->bghqk", query.to(precise), key.to(precise))
     logits = logits / math.sqrt(query.shape[-1])
     additive = pattern.additive(key.shape[2], precise)
     if additive is None:

@@ -16,13 +16,15 @@ from torch import Tensor
 from axialformer.pattern import Pattern
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Pattern, float], Tensor]
-Tile = tuple[slice, slice]  # queries, keys
+Tile = tuple[slice, slice, slice]  # clips, queries, keys
 
 FEWEST_QUERIES = 32
 SHORT_KEYS = 64  # this many weights for each query take about the room of the query, key and value
 TILE_LOGITS = 2**22
 TILE_OVERHEAD = 2**17  # logits that cost as much as starting a tile
 _ACCELERATOR_SCALE = 64
+_ALL = slice(None)
+_READS_VALUES = (torch.Tag.cudagraph_unsafe,)
 
 _KERNELS: dict[str, Kernel] = {}
 
@@ -33,7 +35,9 @@ def kernel(name: str) -> Callable[[Kernel], Kernel]:
 
 
 def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    if torch.compiler.is_exporting() or (not torch.compiler.is_compiling() and _is_small(query, key)):
+    if torch.compiler.is_exporting() or (
+        not torch.compiler.is_compiling() and _is_small(query, key, dropout)
+    ):
         return _KERNELS[name](query, key, value, pattern, dropout)
     seed = torch.randint(2**62, (), device="cpu") if dropout > 0 else None
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or query.is_meta:
@@ -41,9 +45,10 @@ def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Patter
     return _forward(query, key, value, *pattern, seed, dropout, name)
 
 
-def _is_small(query: Tensor, key: Tensor) -> bool:
+def _is_small(query: Tensor, key: Tensor, dropout: float) -> bool:
     """Whether autograd may keep what one tile saves. In half precision that would be a wider copy."""
-    return key.shape[2] <= SHORT_KEYS and not (query.itemsize < 4 and query.requires_grad)
+    # Dropout must draw alike with and without autograd, for reentrant checkpointing.
+    return key.shape[2] <= SHORT_KEYS and (query.itemsize >= 4 or not (query.requires_grad or dropout > 0))
 
 
 def _tiles(query: Tensor, keys: int, pattern: Pattern) -> list[Tile]:
@@ -52,7 +57,7 @@ def _tiles(query: Tensor, keys: int, pattern: Pattern) -> list[Tile]:
     first, end = pattern.first, pattern.end
     if first is None or end is None:
         size = _even(queries, TILE_LOGITS / (rows * keys))
-        return [(slice(start, start + size), slice(0, keys)) for start in range(0, queries, size)]
+        return [(_ALL, slice(start, start + size), slice(0, keys)) for start in range(0, queries, size)]
     if pattern.query_mask is not None:
         first, end = first.where(pattern.query_mask, keys), end.where(pattern.query_mask, 0)
     size = queries
@@ -62,11 +67,19 @@ def _tiles(query: Tensor, keys: int, pattern: Pattern) -> list[Tile]:
         slide = max(1, int(end.amax() - first.amin())) / queries
         size = _even(queries, min(math.sqrt(TILE_OVERHEAD / (rows * slide)), TILE_LOGITS / (rows * width)))
     spare = (0, -queries % size)
-    lows = F.pad(first.amin((0, 1)), spare, value=keys).view(-1, size).amin(1).tolist()
-    highs = F.pad(end.amax((0, 1)), spare).view(-1, size).amax(1).tolist()
+    lows = F.pad(first.amin(1), spare, value=keys).unflatten(1, (-1, size)).amin(2)
+    highs = F.pad(end.amax(1), spare).unflatten(1, (-1, size)).amax(2)
+    ranges = [(_ALL, lows.amin(0), highs.amax(0))]
+    # Clips whose windows drift apart, as with events at different rates, get tiles of their own.
+    shared_waste = float(
+        (ranges[0][2] - ranges[0][1]).clamp(min=0).sum() - (highs - lows).clamp(min=0).sum() / len(lows)
+    )
+    if shared_waste * size * rows > TILE_OVERHEAD * lows.numel():
+        ranges = [(slice(clip, clip + 1), lows[clip], highs[clip]) for clip in range(batch)]
     return [
-        (slice(start, start + size), slice(low, high))
-        for start, low, high in zip(range(0, queries, size), lows, highs, strict=True)
+        (clips, slice(start, start + size), slice(low, high))
+        for clips, starts, stops in ranges
+        for start, low, high in zip(range(0, queries, size), starts.tolist(), stops.tolist(), strict=True)
         if low < high
     ]
 
@@ -75,25 +88,27 @@ def _even(queries: int, most: float) -> int:
     return math.ceil(queries / math.ceil(queries / max(FEWEST_QUERIES, most)))
 
 
+def _part(tensor: Tensor, *index: slice) -> Tensor:
+    """Slice the leading axes, except those that broadcast."""
+    return tensor[tuple(part if size > 1 else _ALL for part, size in zip(index, tensor.shape, strict=False))]
+
+
 def _cut(tensors: list[Tensor], tile: Tile) -> list[Tensor]:
     """Cut the query, key, value and bias, if there is one, or their gradients."""
-    queries, keys = tile
-    parts = [tensor[:, :, part] for tensor, part in zip(tensors, (queries, keys, keys), strict=False)]
-    for bias in tensors[3:]:
-        rows, columns = (
-            part if size > 1 else slice(None) for part, size in zip(tile, bias.shape[3:], strict=True)
-        )
-        parts.append(bias[..., rows, columns])
-    return parts
+    clips, queries, keys = tile
+    indices = ((queries,), (keys,), (keys,), (_ALL, queries, keys))
+    return [_part(tensor, clips, _ALL, *index) for tensor, index in zip(tensors, indices, strict=False)]
 
 
 def _run(name: str, inputs: list[Tensor], pattern: Pattern, tile: Tile, dropout: float) -> Tensor:
-    queries, keys = tile
+    clips, queries, keys = tile
     first, end = (
-        None if index is None else index[:, :, queries].clamp(keys.start, keys.stop) - keys.start
+        None
+        if index is None
+        else _part(index, clips, _ALL, queries).clamp(keys.start, keys.stop) - keys.start
         for index in (pattern.first, pattern.end)
     )
-    key_mask = None if pattern.key_mask is None else pattern.key_mask[:, :, keys]
+    key_mask = None if pattern.key_mask is None else _part(pattern.key_mask, clips, _ALL, keys)
     query, key, value, *bias = inputs
     return _KERNELS[name](query, key, value, Pattern(None, key_mask, first, end, *bias), dropout)
 
@@ -153,15 +168,17 @@ def _forward(
             else:  # run as backward will: a library may choose its kernel, and so its draws, by grad mode
                 with _recording():
                     part = _run(name, _leaves(inputs), pattern, tile, dropout).detach()
-            result[:, :, tile[0]] = part
+            result[tile[0], :, tile[1]] = part
     return result
 
 
-_forward_op = torch.library.custom_op("axialformer::tiled_attention", _forward, mutates_args=())
+_forward_op = torch.library.custom_op(
+    "axialformer::tiled_attention", _forward, mutates_args=(), tags=_READS_VALUES
+)
 _forward_op.register_fake(lambda query, *_: torch.empty_like(query))
 
 
-@torch.library.custom_op("axialformer::tiled_attention_backward", mutates_args=())
+@torch.library.custom_op("axialformer::tiled_attention_backward", mutates_args=(), tags=_READS_VALUES)
 def _backward_op(
     gradient: Tensor,
     tensors: list[Tensor],
@@ -184,7 +201,7 @@ def _backward_op(
             with _recording():
                 inputs = _leaves(_cut(tensors, tile))
                 result = _run(name, inputs, pattern, tile, dropout)
-                parts = torch.autograd.grad(result, inputs, gradient[:, :, tile[0]])
+                parts = torch.autograd.grad(result, inputs, gradient[tile[0], :, tile[1]])
             for total, part in zip(_cut(totals, tile), parts, strict=True):
                 total += part
     return [total.to(query.dtype) for total in totals]
