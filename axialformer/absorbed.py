@@ -4,7 +4,7 @@
 and a softmax then do the work of two projections and the attention between them.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,33 +20,28 @@ def pays(tokens_per_clip: float, items: int, heads: int, dim: int) -> bool:
     return 0 < items * (heads - 1) <= dim and tokens_per_clip >= TOKENS_PER_ITEM * items
 
 
-class Absorbed(NamedTuple):
-    """Each is ``(batch, 1, heads * items, ...)``."""
+def items(
+    key: Tensor, value: Tensor, q_proj: nn.Linear, out_proj: nn.Linear
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return keys, logit offsets and values, each ``(batch, 1, heads, items, dim or 1)``."""
+    heads = key.shape[3:]
+    key = key * heads[1] ** -0.5
+    bias = key.new_zeros(heads) if q_proj.bias is None else q_proj.bias.view(heads)
+    return (
+        torch.einsum("bgkhd,hdc->bghkc", key, q_proj.weight.unflatten(0, heads)),
+        (key * bias).sum(4, keepdim=True).transpose(2, 3),
+        torch.einsum("bgkhd,chd->bghkc", value, out_proj.weight.unflatten(1, heads)),
+    )
 
-    keys: Tensor
-    offsets: Tensor
-    values: Tensor
 
-    @classmethod
-    def of(cls, key: Tensor, value: Tensor, q_proj: nn.Linear, out_proj: nn.Linear) -> "Absorbed":
-        heads = key.shape[3:]
-        key = key * heads[1] ** -0.5
-        keys = torch.einsum("bgkhd,hdc->bghkc", key, q_proj.weight.unflatten(0, heads))
-        bias = key.new_zeros(heads) if q_proj.bias is None else q_proj.bias.view(heads)
-        offsets = (key * bias).sum(4, keepdim=True).transpose(2, 3)
-        values = torch.einsum("bgkhd,chd->bghkc", value, out_proj.weight.unflatten(1, heads))
-        return cls(keys.flatten(2, 3), offsets.flatten(2, 3), values.flatten(2, 3))
-
-    def logits(self, tokens: Tensor) -> Tensor:
-        """Take ``(batch, 1, queries, dim)``. Queries come out last, where a softmax over items is fastest."""
-        return torch.baddbmm(self.offsets[:, 0], self.keys[:, 0].expand(len(tokens), -1, -1), tokens[:, 0].mT)
-
-    def mix(
-        self, logits: Tensor, pattern: Pattern, heads: int, dropout: float, bias: Tensor | None
-    ) -> Tensor:
-        logits = logits.unflatten(1, (heads, -1))
-        mask = pattern.additive(logits.shape[2], logits.dtype)
-        logits = logits if mask is None else logits + opened(mask)[:, 0].mT
-        weights = drop(logits.softmax(2), dropout).flatten(1, 2).mT
-        values = self.values[:, 0].expand(len(weights), -1, -1)
-        return (weights @ values if bias is None else torch.baddbmm(bias, weights, values)).unsqueeze(1)
+def attend(
+    tokens: Tensor, items: Sequence[Tensor], bias: Tensor | None, pattern: Pattern, dropout: float
+) -> Tensor:
+    """Take and return ``(batch, 1, queries, dim)``. ``bias`` is that of the output projection."""
+    keys, offsets, values = (each.flatten(1, 3).expand(len(tokens), -1, -1) for each in items)
+    # With queries on the last axis, the softmax over items is fastest.
+    logits = torch.baddbmm(offsets, keys, tokens.squeeze(1).mT).unflatten(1, items[0].shape[2:4])
+    mask = pattern.additive(logits.shape[2], logits.dtype)
+    logits = logits if mask is None else logits + opened(mask).squeeze(1).mT
+    weights = drop(logits.softmax(2), dropout).flatten(1, 2).mT
+    return (weights @ values if bias is None else torch.baddbmm(bias, weights, values)).unsqueeze(1)

@@ -15,12 +15,12 @@ from axialformer.scene import Scene
 from axialformer.windows import Window, limiting
 
 TokenFunction = Callable[[Tensor], Tensor]
-# Runs a projection and then the rest of a layer on tokens. A block puts its norm and residual around them.
-Wrapper = Callable[[TokenFunction, TokenFunction, Tensor], Tensor]
+# Runs a function on tokens. A block puts its norm and residual around it.
+Wrapper = Callable[[TokenFunction, Tensor], Tensor]
 
 
-def _bare(project: TokenFunction, rest: TokenFunction, tokens: Tensor) -> Tensor:
-    return rest(project(tokens))
+def _bare(function: TokenFunction, tokens: Tensor) -> Tensor:
+    return function(tokens)
 
 
 class Attention(nn.Module):

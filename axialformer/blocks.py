@@ -132,10 +132,6 @@ class _Model(nn.Module):
         return scene.layout.leave(self._bind(scene, step)(scene.layout.enter(x)))
 
 
-def _unchanged(tokens: Tensor) -> Tensor:
-    return tokens
-
-
 def _in_turn(functions: Sequence[TokenFunction], tokens: Tensor) -> Tensor:
     for function in functions:
         tokens = function(tokens)
@@ -204,15 +200,16 @@ class AxialBlock(_Model):
         return self.children()
 
     def _residual(
-        self, layout: Layout, norm: nn.Module, first: TokenFunction, rest: TokenFunction, tokens: Tensor
+        self, layout: Layout, norm: nn.Module, function: TokenFunction, tokens: Tensor, *, cheap: bool = False
     ) -> Tensor:
-        """Backward may run ``first`` again, but only as far as the input of its last matrix product."""
-        dropout = self.dropout if self.training else 0.0
-        if self.norm_first:
-            return layout.added(
-                tokens, drop(rest(layout.recomputed(lambda x: first(norm(x)), tokens)), dropout)
-            )
-        return norm(layout.added(tokens, drop(rest(layout.recomputed(first, tokens)), dropout)))
+        """A ``cheap`` branch may be run again in backward, instead of being stored."""
+
+        def branch(x: Tensor) -> Tensor:
+            return function(norm(x) if self.norm_first else x)
+
+        update = layout.recomputed(branch, tokens) if cheap else branch(tokens)
+        result = layout.added(tokens, drop(update, self.dropout if self.training else 0.0))
+        return result if self.norm_first else norm(result)
 
     def _bind(self, scene: Scene, step: Step | None) -> TokenFunction:
         sublayers: list[TokenFunction] = []
@@ -227,10 +224,10 @@ class AxialBlock(_Model):
                 sublayers.append(part._bind(scene, wrap))
             else:
                 context = (scene.context,) if name == "cross" else ()
-                sublayers.append(partial(wrap, scene.public_call(part, context, keywords), _unchanged))
+                sublayers.append(partial(wrap, scene.public_call(part, context, keywords)))
         if self.feed_forward is not None:
             sublayer = partial(
-                self._residual, scene.layout, self.feed_forward_norm, self.feed_forward, _unchanged
+                self._residual, scene.layout, self.feed_forward_norm, self.feed_forward, cheap=True
             )
             sublayers.append(partial(scene.layout.map_tokens, sublayer))
         return partial(_in_turn, sublayers)

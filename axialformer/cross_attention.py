@@ -1,5 +1,6 @@
 """Attention from the tokens to a context."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -109,7 +110,7 @@ class CrossAttention(Attention):
             scene.partition(prepared.keys.axis).slabs,
             self._readings(scene, prepared.keys, self._rotates(scene)),
         )
-        query = self._query(self.q_proj(scene.layout.enter(x)), slab, reading.times)
+        query = self._query(scene.layout.enter(x), slab, reading.times)
         weights = self._weights(query, self._keys(prepared)[0], reading)
         weights = slab.ungrouped(weights.transpose(2, 3)).permute(0, 2, 3, 1, 4)
         if prepared.order is None:
@@ -133,8 +134,8 @@ class CrossAttention(Attention):
             lambda: key_readings(scene, keys, limiting(self.window), rotates),
         )
 
-    def _query(self, projected: Tensor, slab: Slab, times: Tensor | None) -> Tensor:
-        return self._rotated(slab.grouped(projected).unflatten(-1, (self.num_heads, -1)), times)
+    def _query(self, tokens: Tensor, slab: Slab, times: Tensor | None) -> Tensor:
+        return self._rotated(slab.grouped(self.q_proj(tokens)).unflatten(-1, (self.num_heads, -1)), times)
 
     def _keys(self, context: Context) -> tuple[Tensor, Tensor]:
         key, value = self._heads(self.kv_proj(context.features).transpose(1, 2), 2)
@@ -147,34 +148,26 @@ class CrossAttention(Attention):
             self._readings(scene, context.keys, self._rotates(scene)),
         )
 
-        def projected(key: Tensor, value: Tensor, tokens: Tensor, slab: Slab, reading: Reading) -> Tensor:
-            def read(query: Tensor) -> Tensor:
-                return self._read(self._query(query, slab, reading.times), key, value, reading, slab)
+        def read(number: int, key: Tensor, value: Tensor, tokens: Tensor) -> Tensor:
+            slab, reading = partition.slabs[number], readings[number]
+            return self._read(self._query(tokens, slab, reading.times), key, value, reading, slab)
 
-            return wrap(self.q_proj, read, tokens)
-
-        def absorbing(items: absorbed.Absorbed, tokens: Tensor, slab: Slab, reading: Reading) -> Tensor:
-            def read(logits: Tensor) -> Tensor:
-                mixed = items.mix(
-                    logits, reading.pattern, self.num_heads, self._dropout_now, self.out_proj.bias
-                )
-                return self._zeroed(mixed, reading, slab)
-
-            return wrap(items.logits, read, tokens)
+        def read_absorbed(number: int, items: Sequence[Tensor], tokens: Tensor) -> Tensor:
+            slab, reading = partition.slabs[number], readings[number]
+            result = absorbed.attend(tokens, items, self.out_proj.bias, reading.pattern, self._dropout_now)
+            return self._zeroed(result, reading, slab)
 
         def on_all(tokens: Tensor) -> Tensor:
             key, value = self._keys(context)
             if self._absorbs(scene, context.keys, key.dtype):
-                shares = map(
-                    partition.share_out, absorbed.Absorbed.of(key, value, self.q_proj, self.out_proj)
-                )
-                runs = [partial(absorbing, absorbed.Absorbed(*share)) for share in zip(*shares, strict=True)]
+                shares = map(partition.share_out, absorbed.items(key, value, self.q_proj, self.out_proj))
+                reads = [partial(read_absorbed, *each) for each in enumerate(zip(*shares, strict=True))]
             else:
                 shares = map(partition.share_out, (key, value))
-                runs = [partial(projected, *share) for share in zip(*shares, strict=True)]
-            return partition.map(
-                lambda x, number: runs[number](x, partition.slabs[number], readings[number]), tokens
-            )
+                reads = [
+                    partial(read, number, *share) for number, share in enumerate(zip(*shares, strict=True))
+                ]
+            return partition.map(lambda x, number: wrap(reads[number], x), tokens)
 
         return on_all
 

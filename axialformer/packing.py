@@ -17,16 +17,24 @@ from axialformer.layout import Axis, Layout, Partition, Slab, grouped
 from axialformer.plain import is_plain
 from axialformer.recompute import Recomputer
 
-SLAB_TOKENS = 3584
+# Sizes in tokens of dim 128. Narrower tokens count for proportionally less.
+SLAB_TOKENS = 2560
+FEED_FORWARD_TOKENS = 1280  # fewer, since its hidden layer is wide
 SLAB_PADDING = 192  # padded tokens that cost as much as starting another slab
 FEWEST_ABSENT = 384  # absent tokens that cost as much as finding the present ones
+LARGE = 4096  # from here on, memory is worth some work
 
 
-def worth_packing(tokens: int, mask: Tensor | None) -> bool:
-    if mask is None or tokens < FEWEST_ABSENT:
-        return tokens > SLAB_TOKENS
+def _scaled(tokens: int, dim: int) -> int:
+    return tokens * 128 // min(dim, 128)
+
+
+def worth_packing(tokens: int, dim: int, mask: Tensor | None) -> bool:
+    large, fewest_absent = tokens >= _scaled(LARGE, dim), _scaled(FEWEST_ABSENT, dim)
+    if mask is None or tokens < fewest_absent:
+        return large
     present = int(mask.count_nonzero())
-    return present > 0 and (tokens > SLAB_TOKENS or tokens - present >= FEWEST_ABSENT)
+    return present > 0 and (large or tokens - present >= fewest_absent)
 
 
 def can_pack(parts: Sequence[nn.Module]) -> bool:
@@ -39,12 +47,16 @@ def can_pack(parts: Sequence[nn.Module]) -> bool:
 
 
 class PackedLayout(Layout):
-    def __init__(self, shape: tuple[int, int, int], mask: Tensor | None, parts: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], dim: int, mask: Tensor | None, parts: Sequence[nn.Module]
+    ) -> None:
         super().__init__(shape, None if mask is None or mask.all() else mask)
         self._places = None if self.mask is None else self.mask.flatten().nonzero().squeeze(1)
         self.count = math.prod(shape) if self._places is None else len(self._places)
         self._borrowed = 0
-        self._recompute = Recomputer(parts) if torch.is_grad_enabled() else None
+        self.dim = dim
+        recomputes = torch.is_grad_enabled() and self.count >= _scaled(LARGE, dim)
+        self._recompute = Recomputer(parts) if recomputes else None
 
     def enter(self, x: Tensor) -> Tensor:
         self._borrowed = x.untyped_storage().data_ptr()
@@ -65,7 +77,7 @@ class PackedLayout(Layout):
         return _Buckets(axis, self)
 
     def map_tokens(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
-        sizes = _even_parts(self.count, SLAB_TOKENS)
+        sizes = _even_parts(self.count, _scaled(FEED_FORWARD_TOKENS, self.dim))
         return _Rows(self, [(size,) for size in sizes], None).map(lambda rows, _: function(rows), tokens)
 
     def recomputed(self, function: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
@@ -133,7 +145,8 @@ class _Buckets(Partition):
             lengths, order = mask.sum(1).sort(descending=True, stable=True)
             distinct, repeats = lengths.unique_consecutive(return_counts=True)
             runs = [run for run in zip(distinct.tolist(), repeats.tolist(), strict=True) if run[0]]
-        buckets = _bucket(runs)
+        most = _scaled(SLAB_TOKENS, layout.dim)
+        buckets = _bucket(runs, most, _scaled(SLAB_PADDING, layout.dim))
         self._sizes = [size for size, _ in buckets]
         order = order[: sum(self._sizes)]
         self._clips, self._groups = order // groups, order % groups
@@ -156,7 +169,7 @@ class _Buckets(Partition):
             start += size
             padded = present is not None and not present[start - 1, length - 1]
             offset = 0
-            for part in _even_parts(length, SLAB_TOKENS) if axis == "clip" else [length]:
+            for part in _even_parts(length, most) if axis == "clip" else [length]:
                 cut = slice(offset, offset + part)
                 offset += part
                 real = present[here, None, cut] if present is not None and padded else None
@@ -190,22 +203,20 @@ def _even_parts(total: int, most: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
-def _bucket(runs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+def _bucket(runs: list[tuple[int, int]], most: int, most_padding: int) -> list[tuple[int, int]]:
     """Turn ``(length, sequences)`` runs, longest first, into ``(sequences, padded length)`` buckets."""
     buckets: list[tuple[int, int]] = []
     padding = 0
     for length, waiting in runs:
         if buckets:
             size, longest = buckets[-1]
-            joining = min(
-                waiting, SLAB_TOKENS // longest - size, (SLAB_PADDING - padding) // (longest - length)
-            )
+            joining = min(waiting, most // longest - size, (most_padding - padding) // (longest - length))
             if joining > 0:
                 buckets[-1] = (size + joining, longest)
                 padding += joining * (longest - length)
                 waiting -= joining
         if waiting:
-            buckets += [(size, length) for size in _even_parts(waiting, max(1, SLAB_TOKENS // length))]
+            buckets += [(size, length) for size in _even_parts(waiting, max(1, most // length))]
             padding = 0
     return buckets
 

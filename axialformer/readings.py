@@ -198,6 +198,8 @@ def key_readings(scene: Scene, keys: Keys, window: Window | None, rotary: bool) 
             key = torch.arange(keys.length, device=scene.device)
             inside = (key >= first[:, :, :1]) & (key < end[:, :, :1])
             readable, first, end = both(readable, inside), None, None
+        if readable is not None and scene.eager and readable.all():
+            readable = None
         pattern = Pattern(slab.present, readable, first, end, _cleaned(dense, slab, readable))
         readings.append(
             _reading(scene, pattern, keys.length, None if times is None else slab.of_frames(times))

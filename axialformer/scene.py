@@ -115,8 +115,8 @@ class Scene:
                     f"{name} must have dtype {weight.dtype}, like the weights, got {tensor.dtype}"
                 )
         tokens = self.shape[0] * self.shape[1] * self.shape[2]
-        if may_pack and self.eager and worth_packing(tokens, self.mask) and can_pack(parts):
-            self.layout = PackedLayout(self.shape, self.mask, parts)
+        if may_pack and self.eager and worth_packing(tokens, x.shape[3], self.mask) and can_pack(parts):
+            self.layout = PackedLayout(self.shape, x.shape[3], self.mask, parts)
             self.mask = self.layout.mask
         return self
 

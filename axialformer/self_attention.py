@@ -20,8 +20,8 @@ class SelfAttention(Attention):
         self.qkv_proj = nn.Linear(self.dim, 3 * self.dim, bias=bias)
         self.out_proj = nn.Linear(self.dim, self.dim, bias=bias)
 
-    def _split(self, projected: Tensor, slab: Slab, times: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        query, key, value = self._heads(slab.grouped(projected), 3)
+    def _project(self, tokens: Tensor, slab: Slab, times: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = self._heads(slab.grouped(self.qkv_proj(tokens)), 3)
         return self._rotated(query, times), self._rotated(key, times), value
 
     def _readings(self, scene: Scene) -> list[Reading]:
@@ -37,18 +37,14 @@ class SelfAttention(Attention):
 
         def on_slab(tokens: Tensor, number: int) -> Tensor:
             slab, reading = partition.slabs[number], readings[number]
-            return wrap(
-                self.qkv_proj,
-                lambda qkv: self._read(*self._split(qkv, slab, reading.times), reading, slab),
-                tokens,
-            )
+            return wrap(lambda x: self._read(*self._project(x, slab, reading.times), reading, slab), tokens)
 
         return lambda tokens: partition.map(on_slab, tokens)
 
     def _self_weights(self, x: Tensor, scene: Scene) -> Tensor:
         scene.suit(x, self.children(), may_pack=False)
         (slab,), (reading,) = scene.partition(self._axis).slabs, self._readings(scene)
-        query, key, _ = self._split(self.qkv_proj(scene.layout.enter(x)), slab, reading.times)
+        query, key, _ = self._project(scene.layout.enter(x), slab, reading.times)
         return self._weights(query, key, reading)
 
 

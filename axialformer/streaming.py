@@ -42,6 +42,7 @@ class Step:
         clock = sorted_frames(scene, CAUSAL)
         _check_advances(scene.times, scene.frames_exist(), self._before)
         clock = clock.maximum(self._before)
+        self._soonest = clock[:, :1] if time else self._before
         readable = present if scene.key_mask is None else present & scene.key_mask
         self._frames = Ledger(clock, readable.transpose(1, 2), present.new_ones((batch, time)))
         self._scene = scene
@@ -59,15 +60,15 @@ class Step:
 
     def bind(self, layer: Attention, wrap: Wrapper) -> TokenFunction:
         if isinstance(layer, TemporalAttention):
-            return partial(wrap, layer.qkv_proj, partial(self._temporal, layer))
+            return partial(wrap, partial(self._temporal, layer))
         assert isinstance(layer, CrossAttention)
-        return partial(wrap, layer.q_proj, partial(self._cross, layer))
+        return partial(wrap, partial(self._cross, layer))
 
-    def _temporal(self, layer: TemporalAttention, projected: Tensor) -> Tensor:
+    def _temporal(self, layer: TemporalAttention, tokens: Tensor) -> Tensor:
         scene, number = self._scene, len(self._new)
         (slab,) = scene.partition("time").slabs
         times = None if layer.rotary is None else slab.of_frames(rotation_times(scene))
-        query, key, value = layer._split(projected, slab, times)
+        query, key, value = layer._project(tokens, slab, times)
         new = Memory.of(key, value, self._frames, times is not None)
         old = self._old[number] or new.pruned(new.ledger.after(new.length), new.length)
         _check_alike(old, new)
@@ -84,7 +85,7 @@ class Step:
         self._new.append(old.joined(new, ledger, spare))
         return layer._read(query, *self._new[-1].keys_and_values(), reading, slab)
 
-    def _cross(self, layer: CrossAttention, projected: Tensor) -> Tensor:
+    def _cross(self, layer: CrossAttention, tokens: Tensor) -> Tensor:
         scene = self._scene
         memory = self._old[len(self._new)]
         # In training even no context is projected, so that every parameter gets a gradient.
@@ -98,7 +99,7 @@ class Step:
         keys = _keys("clip" if memory.ledger.readable.shape[1] == 1 else "time", memory.ledger)
         (slab,) = scene.partition(keys.axis).slabs
         (reading,) = layer._readings(scene, keys, memory.rotated)
-        query = layer._query(projected, slab, reading.times)
+        query = layer._query(tokens, slab, reading.times)
         return layer._read(query, *memory.keys_and_values(), reading, slab)
 
     def _with_new_context(self, layer: CrossAttention, old: Memory | None) -> Memory:
@@ -131,7 +132,7 @@ class Step:
 
     def _horizon(self, window: Window | None, memory: Memory) -> Tensor:
         """The earliest time that any frame of this step or a later one can read."""
-        return edges(self._before, window or Window(), memory.ledger.times.dtype)[0]
+        return edges(self._soonest, window or Window(), memory.ledger.times.dtype)[0]
 
 
 def _keys(axis: Axis, ledger: Ledger) -> Keys:
@@ -179,8 +180,9 @@ def _check_advances(times: Tensor, exists: Tensor | None, before: Tensor) -> Non
     if stale.any():
         clip, index = stale.nonzero()[0].tolist()
         raise ValueError(
-            f"times must be later than the last step's {before[clip].item()} in clip {clip}, got "
-            f"{times.expand_as(stale)[clip, index].item()}. If the clock restarted, use state.reset(clip={clip})"
+            f"times must be later than the last step's {before[clip].item()} in clip {clip}, "
+            f"got {times.expand_as(stale)[clip, index].item()}. "
+            f"If the clock restarted, use state.reset(clip={clip})"
         )
 
 

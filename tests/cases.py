@@ -26,7 +26,14 @@ def small_pieces(enabled=True):
     """Shrink slabs and tiles, so that a few tokens take the paths of a large input."""
     with ExitStack() as stack:
         if enabled:
-            stack.enter_context(patch.multiple(packing, SLAB_TOKENS=11, SLAB_PADDING=3, FEWEST_ABSENT=1))
+            sizes = {
+                "SLAB_TOKENS": 11,
+                "FEED_FORWARD_TOKENS": 7,
+                "SLAB_PADDING": 3,
+                "FEWEST_ABSENT": 1,
+                "LARGE": 9,
+            }
+            stack.enter_context(patch.multiple(packing, _scaled=lambda tokens, dim: tokens, **sizes))
             stack.enter_context(
                 patch.multiple(tiling, FEWEST_QUERIES=2, SHORT_KEYS=1, TILE_LOGITS=40, TILE_OVERHEAD=4)
             )

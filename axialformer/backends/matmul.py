@@ -1,5 +1,7 @@
 """Two matrix products and a softmax, a tile at a time. On a CPU this beats SDPA on short rows and dropout."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -20,7 +22,15 @@ def beats_sdpa(query: Tensor, key: Tensor, pattern: Pattern, dropout: float) -> 
         return False
     if dropout > 0:
         return True
-    return is_eager_cpu(query) and key.shape[2] <= tiling.SHORT_KEYS and query.numel() >= 2**16
+    if query.requires_grad or not is_eager_cpu(query):
+        return False
+    queries, keys = query.shape[2], key.shape[2]
+    if queries == 1:  # a live frame against its history
+        return query.itemsize >= 4 and key.numel() >= 2**19
+    if keys > 48 or query.shape[:3].numel() < 2000:
+        return False
+    # SDPA is slow on the keys left over from its vectors of 16, and softmax on rows shorter than one vector.
+    return queries > 2 * keys or (keys > 16 and keys % 16 > 4)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
@@ -31,31 +41,32 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
 def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
     if query.itemsize < 4:  # like the fused kernels, keep logits and sums in float32
         return in_float32(_attend_whole, query, key, value, pattern, dropout)
-    batch, groups, queries, heads, head_dim = query.shape
-    keys = key.shape[2]
-    mask = pattern.additive(keys, query.dtype)
-    scale = head_dim**-0.5
-    tensors = [tensor.flatten(0, 1) for tensor in (query, key, value)]
+    batch, groups, queries, heads, _ = query.shape
+    tensors = [tensor.flatten(0, 1).transpose(1, 2) for tensor in (query, key, value)]
+    mask = pattern.additive(key.shape[2], query.dtype)
     if mask is not None:
-        mask = opened(mask).expand(batch, groups, heads, -1, -1).flatten(0, 1).transpose(1, 2)
-    # A batched product takes one strided batch axis without copying, so loop over the shorter of the two.
-    loop = 0 if batch * groups < heads else 2
-    results = []
-    for q, k, v, m in zip(
-        *(tensor.unbind(loop) for tensor in tensors),
-        [None] * tensors[0].shape[loop] if mask is None else mask.unbind(loop),
-        strict=True,
-    ):
-        if loop == 0:
-            q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
-            m = None if m is None else m.transpose(0, 1)
-        if queries > 2 * keys:  # softmax is faster down long columns than along short rows
-            weights = drop(_logits(k, q, None if m is None else m.mT, scale).softmax(1), dropout).mT
-        else:
-            weights = drop(_logits(q, k, m, scale).softmax(2), dropout)
-        result = torch.bmm(weights, v)
-        results.append(result.transpose(0, 1) if loop == 0 else result)
-    return torch.stack(results, loop).unflatten(0, (batch, groups))
+        tensors.append(opened(mask).expand(batch, groups, heads, -1, -1).flatten(0, 1))
+    # A batched product takes one strided batch axis without copying. Sequences and heads make one axis in a
+    # stream's memory; otherwise, loop over the shorter of the two.
+    if queries == 1 and tensors[1].stride(0) == heads * tensors[1].stride(1):
+        return _products([tensor.flatten(0, 1) for tensor in tensors], dropout).view(query.shape)
+    loop = 0 if batch * groups < heads else 1
+    results = [
+        _products(parts, dropout) for parts in zip(*(each.unbind(loop) for each in tensors), strict=True)
+    ]
+    joined = torch.stack(results, 2) if loop else torch.stack([each.transpose(0, 1) for each in results])
+    return joined.unflatten(0, (batch, groups))
+
+
+def _products(tensors: Sequence[Tensor], dropout: float) -> Tensor:
+    """Take the query, key, value and mask, if there is one, with three axes each."""
+    query, key, value, *masks = tensors
+    mask, scale = masks[0] if masks else None, query.shape[2] ** -0.5
+    if query.shape[1] > 2 * key.shape[1]:  # softmax is faster down long columns than along short rows
+        weights = drop(_logits(key, query, None if mask is None else mask.mT, scale).softmax(1), dropout).mT
+    else:
+        weights = drop(_logits(query, key, mask, scale).softmax(2), dropout)
+    return torch.bmm(weights, value)
 
 
 def _logits(rows: Tensor, columns: Tensor, mask: Tensor | None, scale: float) -> Tensor:

@@ -48,7 +48,8 @@ def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Patter
 def _is_small(query: Tensor, key: Tensor, dropout: float) -> bool:
     """Whether autograd may keep what one tile saves. In half precision that would be a wider copy."""
     # Dropout must draw alike with and without autograd, for reentrant checkpointing.
-    return key.shape[2] <= SHORT_KEYS and (query.itemsize >= 4 or not (query.requires_grad or dropout > 0))
+    short = key.shape[2] <= SHORT_KEYS or query.shape[2] == 1
+    return short and (query.itemsize >= 4 or not (query.requires_grad or dropout > 0))
 
 
 def _tiles(query: Tensor, keys: int, pattern: Pattern) -> list[Tile]:

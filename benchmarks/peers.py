@@ -1,0 +1,183 @@
+"""The same layers, as an expert would write them with other libraries."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import nn
+
+import axialformer as af
+
+KINDS = {af.TemporalAttention: "temporal", af.SpatialAttention: "spatial", af.CrossAttention: "cross"}
+SEQUENCES = {"temporal": "(b a) t", "spatial": "(b t) a", "cross": "b (t a)"}  # the context is projected once
+
+
+def readable(keep):
+    """Let a sequence with no tokens read its padding. Its output is discarded, but it must not be NaN."""
+    return keep | ~keep.any(-1, keepdim=True)
+
+
+class Rearranged(nn.Module):
+    """An attention module for ``(batch, length, dim)``, with einops around it."""
+
+    def __init__(self, ours):
+        super().__init__()
+        self.kind = KINDS[type(ours)]
+        self.inner = self.build(ours)
+
+    def forward(self, x, context=None, mask=None, context_mask=None):
+        batch, time = x.shape[:2]
+        axes = SEQUENCES[self.kind]
+        if self.kind == "cross":
+            keep = context_mask
+        else:
+            context, keep = None, None if mask is None else rearrange(mask, f"b t a -> {axes}")
+        y = self.attend(
+            rearrange(x, f"b t a d -> {axes} d"), context, None if keep is None else readable(keep)
+        )
+        return rearrange(y, f"{axes} d -> b t a d", b=batch, t=time)
+
+
+class Stock(Rearranged):
+    """``nn.MultiheadAttention``, with our weights."""
+
+    def build(self, ours):
+        stock = nn.MultiheadAttention(ours.dim, ours.num_heads, ours.dropout, batch_first=True)
+        projections = [(ours.q_proj, 1), (ours.kv_proj, 2)] if self.kind == "cross" else [(ours.qkv_proj, 3)]
+        state = ours.out_proj.state_dict(prefix="out_proj.")
+        for name in ("weight", "bias"):
+            parts = [
+                rearrange(getattr(linear, name), "(h r d) ... -> (r h d) ...", h=ours.num_heads, r=roles)
+                for linear, roles in projections
+            ]
+            state[f"in_proj_{name}"] = torch.cat(parts)
+        stock.load_state_dict(state)
+        return stock
+
+    def attend(self, x, context, keep):
+        keys = x if context is None else context
+        return self.inner(
+            x, keys, keys, key_padding_mask=None if keep is None else ~keep, need_weights=False
+        )[0]
+
+
+class XTransformers(Rearranged):
+    def build(self, ours):
+        from x_transformers import Attention
+
+        size = ours.dim // ours.num_heads
+        return Attention(ours.dim, dim_head=size, heads=ours.num_heads, dropout=ours.dropout, flash=True)
+
+    def attend(self, x, context, keep):
+        return (
+            self.inner(x, mask=keep) if context is None else self.inner(x, context=context, context_mask=keep)
+        )
+
+
+class AxialAttention(Rearranged):
+    """lucidrains' axial-attention, which takes no masks and has no dropout."""
+
+    def build(self, ours):
+        from axial_attention.axial_attention import SelfAttention
+
+        return SelfAttention(ours.dim, ours.num_heads)
+
+    def attend(self, x, context, keep):
+        return self.inner(x, context)
+
+
+class Sdpa(nn.Module):
+    """Our weights, and SDPA on strided views: no copy of the tokens."""
+
+    def __init__(self, ours):
+        super().__init__()
+        self.kind, self.heads, self.dropout = KINDS[type(ours)], ours.num_heads, ours.dropout
+        for name, linear in ours.named_children():
+            self.add_module(name, copy.deepcopy(linear))
+
+    def core(self, query, key, value, keep):
+        """``(batch, heads, length, head_dim)`` tensors, and a ``(batch, heads or 1, keys)`` mask or None."""
+        mask = None if keep is None else keep[:, :, None]
+        return F.scaled_dot_product_attention(query, key, value, mask, self.dropout * self.training)
+
+    def forward(self, x, context=None, mask=None, context_mask=None):
+        batch, time, agents, dim = x.shape
+        size = dim // self.heads
+        if self.kind == "cross":
+            query = self.q_proj(x).view(batch, -1, self.heads, size).transpose(1, 2)
+            key, value = self.kv_proj(context).view(batch, -1, self.heads, 2, size).transpose(1, 2).unbind(3)
+            keep = None if context_mask is None else context_mask[:, None]
+        else:
+            temporal = self.kind == "temporal"
+            folded = (batch, time, agents * self.heads) if temporal else (batch * time, agents, self.heads)
+            query, key, value = self.qkv_proj(x).view(*folded, 3, size).transpose(1, 2).unbind(3)
+            keep = mask
+            if mask is not None:
+                keep = mask.mT.repeat_interleave(self.heads, 1) if temporal else mask.flatten(0, 1)[:, None]
+        mixed = self.core(query, key, value, None if keep is None else readable(keep))
+        return self.out_proj(mixed.transpose(1, 2).reshape(x.shape))
+
+
+class Flex(Sdpa):
+    """FlexAttention, which must be compiled and has no dropout."""
+
+    def core(self, query, key, value, keep):
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        blocks = None
+        if keep is not None:
+            heads = keep.shape[1]
+            sizes = (len(keep), heads, query.shape[2], key.shape[2])
+            blocks = create_block_mask(lambda b, h, q, k: keep[b, h % heads, k], *sizes, device=keep.device)
+        return flex_attention(query, key, value, block_mask=blocks)
+
+
+class Xformers(Sdpa):
+    def core(self, query, key, value, keep):
+        from xformers.ops import memory_efficient_attention
+
+        bias, keys = None, key.shape[2]
+        if keep is not None:
+            aligned = F.pad(keep, (0, -keys % 8)).to(query.dtype).log().contiguous()
+            bias = aligned[:, :, None, :keys].expand(*query.shape[:3], keys)
+        inputs = [each.transpose(1, 2) for each in (query, key, value)]
+        return memory_efficient_attention(*inputs, bias, self.dropout * self.training).transpose(1, 2)
+
+
+class Block(nn.Module):
+    def __init__(self, ours, attention):
+        super().__init__()
+        names = [name for name in SEQUENCES if getattr(ours, name) is not None]
+        self.norms = nn.ModuleList(copy.deepcopy(getattr(ours, f"{name}_norm")) for name in names)
+        self.layers = nn.ModuleList(attention(getattr(ours, name)) for name in names)
+        self.feed_forward = copy.deepcopy(nn.Sequential(ours.feed_forward_norm, ours.feed_forward))
+        self.dropout = nn.Dropout(ours.dropout) if ours.dropout else nn.Identity()
+
+    def forward(self, x, **inputs):
+        for norm, layer in zip(self.norms, self.layers, strict=True):
+            x = x + self.dropout(layer(norm(x), **inputs))
+        return x + self.dropout(self.feed_forward(x))
+
+
+class Peer(nn.Module):
+    """A layer, block or stack of ours, rebuilt on one of the attention classes above.
+
+    It zeroes absent outputs, but trusts the padding to be finite, which saves it a pass that we make.
+    """
+
+    def __init__(self, ours, attention):
+        super().__init__()
+        stack = isinstance(ours, af.AxialTransformer)
+        parts = ours.blocks if stack else [ours]
+        self.parts = nn.ModuleList(
+            attention(part) if type(part) in KINDS else Block(part, attention) for part in parts
+        )
+        self.norm = copy.deepcopy(ours.norm) if stack else nn.Identity()
+        self.to(next(ours.parameters())).train(ours.training)
+
+    def forward(self, x, context=None, mask=None, context_mask=None):
+        for part in self.parts:
+            x = part(x, context=context, mask=mask, context_mask=context_mask)
+        x = self.norm(x)
+        return x if mask is None else x * mask[..., None]

@@ -1,0 +1,146 @@
+"""How cost grows with frames and agents. Counts are asserted; seconds are reported beside them."""
+
+import math
+from contextlib import closing
+from functools import partial
+from statistics import linear_regression, median
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import axialformer as af
+from axialformer import backends
+from axialformer.layout import grouped
+from axialformer.pattern import Pattern
+from benchmarks import peers
+from benchmarks.racing import Worker, peak_bytes, race
+from benchmarks.workloads import DEVICE, SHAPES, Shape, module_and_inputs, training
+from tests.watching import saved_bytes
+
+AXIAL, JOINT = ("time", "agents"), ("clip",)
+
+
+def core(axes, time, agents):
+    """Attention without its projections, along each of ``axes``."""
+    heads = torch.randn(1, time, agents, 4, 32, device=DEVICE)
+    views = [grouped(heads, axis) for axis in axes]
+    return torch.no_grad()(
+        lambda: [backends.attend("sdpa", view, view, view, Pattern(), 0.0) for view in views]
+    )
+
+
+def operations(function):
+    def cpu_kernel(query, key, *_, **__):
+        return 4 * math.prod(query) * key[2]
+
+    missing = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: cpu_kernel}
+    with FlopCounterMode(display=False, custom_mapping=missing) as counter:
+        function()
+    return counter.get_total_flops()
+
+
+def exponent(sizes, costs):
+    return linear_regression([math.log(size) for size in sizes], [math.log(cost) for cost in costs]).slope
+
+
+def measured(benchmark, builders):
+    seconds = {name: median(result["seconds"]) for name, result in race(benchmark, builders, 3).items()}
+    return seconds, {name: operations(build()) for name, build in builders.items()}
+
+
+def test_the_core_is_quadratic_in_time(benchmark, record):
+    times = (250, 500, 1000, 2000)
+    seconds, counts = measured(benchmark, {f"{time} frames": partial(core, AXIAL, time, 8) for time in times})
+    by_count, by_clock = exponent(times, counts.values()), exponent(times, seconds.values())
+    record["figures"] = [
+        ["Exponent in T of the core, 250 to 2,000 frames: operations", f"{by_count:.2f}", "about 2"],
+        ["The same, in seconds", f"{by_clock:.2f}", "about 2"],
+    ]
+    assert by_count == pytest.approx(2, abs=0.05)
+
+
+def test_axial_against_joint_attention(benchmark, record):
+    time, crowds = 150, (4, 8, 16, 32)
+    kinds = {"axial": AXIAL, "joint": JOINT}
+    builders = {
+        f"{kind} {agents}": partial(core, kinds[kind], time, agents) for kind in kinds for agents in crowds
+    }
+    seconds, counts = measured(benchmark, builders)
+    record["crowds"] = {
+        "agents": crowds,
+        **{kind: [seconds[f"{kind} {each}"] for each in crowds] for kind in kinds},
+    }
+    record["figures"] = []
+    for agents in crowds:
+        by_count, by_clock = (cost[f"joint {agents}"] / cost[f"axial {agents}"] for cost in (counts, seconds))
+        theory = time**2 * agents**2 / (time**2 * agents + time * agents**2)
+        label = f"Joint over axial attention, {time} frames and {agents} agents: operations, seconds"
+        record["figures"].append(
+            [label, f"{by_count:.1f}x, {by_clock:.1f}x", f"T·E / (T + E) = {theory:.1f}"]
+        )
+        assert by_count == pytest.approx(theory, rel=0.01)
+
+
+def _training_peak(_, backend, dropout, time):
+    block = af.AxialBlock(
+        16,
+        temporal=af.TemporalAttention(16, 1, dropout=dropout, backend=backend),
+        spatial=None
+        if backend == "triton" and DEVICE == "cpu"
+        else af.SpatialAttention(16, 1, dropout=dropout, backend=backend),
+    ).to(DEVICE)
+    inputs = {"x": torch.randn(1, time, 1 if block.spatial is None else 2, 16, device=DEVICE)}
+    if block.spatial is not None:
+        inputs["pair_bias"] = torch.randn(1, time, 1, 2, 2, device=DEVICE, requires_grad=True)
+    return peak_bytes(training(block, inputs))
+
+
+@pytest.mark.parametrize("backend", ["auto", "sdpa", "matmul", "triton", "xformers", "reference"])
+def test_peak_memory_is_linear_in_time(record, backend):
+    if backend in ("triton", "xformers"):
+        pytest.importorskip(backend)
+    if backend == "xformers" and DEVICE == "cpu":
+        pytest.skip("xformers' kernels need a GPU")
+    interpreted = backend == "triton" and DEVICE == "cpu"
+    times = (128, 512) if interpreted else (3000, 6000)
+    with closing(Worker(tuple)) as worker:
+        slopes = [
+            exponent(times, [worker.ask(_training_peak, backend, dropout, time) for time in times])
+            for dropout in (0, 0.1)
+        ]
+    where = f"`{backend}`" + " (interpreted)" * interpreted
+    label = f"Exponent in T of peak training memory on {where}: plain, with dropout"
+    record["figures"] = [
+        [label, f"{slopes[0]:.2f}, {slopes[1]:.2f}", "2" if backend == "reference" else "at most 1"]
+    ]
+    assert all(slope > 1.8 if backend == "reference" else slope < 1.1 for slope in slopes)
+
+
+def test_activations_saved_for_backward(record):
+    ours, inputs = module_and_inputs("stack", SHAPES["soccer"])
+    size = inputs["x"].requires_grad_().nbytes
+    our, stock = (
+        saved_bytes(partial(module, **inputs)) / size for module in (ours, peers.Peer(ours, peers.Stock))
+    )
+    label = "Saved for backward, ours over stock, on the soccer shape"
+    record["figures"] = [
+        [label, f"{our / stock:.2f} ({our:.1f} and {stock:.1f} times `x`)", "at most 0.7 on a CPU"]
+    ]
+    assert our / stock <= (0.7 if DEVICE == "cpu" else 1)
+
+
+def _deep_peak(_, checkpoint):
+    _, inputs = module_and_inputs("stack", Shape(2, 300, 23, 30))
+    model = af.AxialTransformer(128, 4, 8, context_dim=128, checkpoint=checkpoint).to(DEVICE)
+    return peak_bytes(training(model, inputs))
+
+
+def test_checkpointing_cuts_peak_memory(record):
+    with closing(Worker(tuple)) as worker:
+        plain, checkpointed = (worker.ask(_deep_peak, checkpoint) / 1e6 for checkpoint in (False, True))
+    label = "Peak training memory at depth 8, without over with `checkpoint=True`"
+    record["figures"] = [
+        [label, f"{plain / checkpointed:.1f}x ({plain:.0f} and {checkpointed:.0f} MB)", "at least 3x"]
+    ]
+    assert plain / checkpointed >= 3
