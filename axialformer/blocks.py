@@ -1,6 +1,7 @@
 """Norms and residuals around the attention layers: the block, and a stack of them."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -118,9 +119,11 @@ class _Model(nn.Module):
         parts = [
             part for block in self._blocks() for part in (block.temporal, block.cross) if part is not None
         ]
-        with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
+        records = self.training and torch.is_grad_enabled()
+        with nullcontext() if records else torch.inference_mode():
             step = Step(scene, state, parts)
-            return self._run(x, scene, step), step.state()
+            y = self._run(x, scene, step)
+        return y if records else y.clone(), step.state()  # the copy is an ordinary tensor
 
     def _run(self, x: Tensor, scene: Scene, step: Step | None) -> Tensor:
         if scene.context is not None and all(block.cross is None for block in self._blocks()):

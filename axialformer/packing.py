@@ -22,7 +22,7 @@ SLAB_TOKENS = 2560
 FEED_FORWARD_TOKENS = 1280  # fewer, since its hidden layer is wide
 SLAB_PADDING = 192  # padded tokens that cost as much as starting another slab
 FEWEST_ABSENT = 384  # absent tokens that cost as much as finding the present ones
-LARGE = 4096  # from here on, memory is worth some work
+FEWEST_RECOMPUTED = 4096  # from here on, memory is worth some work
 
 
 def _scaled(tokens: int, dim: int) -> int:
@@ -30,7 +30,7 @@ def _scaled(tokens: int, dim: int) -> int:
 
 
 def worth_packing(tokens: int, dim: int, mask: Tensor | None) -> bool:
-    large, fewest_absent = tokens >= _scaled(LARGE, dim), _scaled(FEWEST_ABSENT, dim)
+    large, fewest_absent = tokens > _scaled(SLAB_TOKENS, dim), _scaled(FEWEST_ABSENT, dim)
     if mask is None or tokens < fewest_absent:
         return large
     present = int(mask.count_nonzero())
@@ -55,7 +55,7 @@ class PackedLayout(Layout):
         self.count = math.prod(shape) if self._places is None else len(self._places)
         self._borrowed = 0
         self.dim = dim
-        recomputes = torch.is_grad_enabled() and self.count >= _scaled(LARGE, dim)
+        recomputes = torch.is_grad_enabled() and self.count >= _scaled(FEWEST_RECOMPUTED, dim)
         self._recompute = Recomputer(parts) if recomputes else None
 
     def enter(self, x: Tensor) -> Tensor:

@@ -12,8 +12,6 @@ os.environ.setdefault(
     "TORCHINDUCTOR_COMPILE_THREADS", "1"
 )  # workers are killed, so they must have no children
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each worker tests the compiler for seconds
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 _records = []
 

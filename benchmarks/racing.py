@@ -14,6 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 SHORTEST_TURN = 0.05  # seconds; a quicker call is repeated within its turn
+_PATIENCE = 300
 _SETTLE = 0.015  # for the last worker's threads to stop spinning
 
 _processes = multiprocessing.get_context("forkserver")
@@ -70,6 +71,8 @@ class Worker:
         self._pipe.send((action, *arguments))
 
     def receive(self):
+        if not self._pipe.poll(_PATIENCE):
+            raise TimeoutError(f"a contender gave no answer in {_PATIENCE} s")
         answer = self._pipe.recv()
         if isinstance(answer, Exception):
             raise answer

@@ -62,15 +62,16 @@ ROWS = [
     *TARGETS,
     Row("stack", "soccer, half absent at random", False),
     *(
-        Row("stack", shape, trains, compiles=() if trains else ("stock",))
+        Row("stack", shape, trains, compiles=("stock",) * (shape != "driving" and not trains))
         for shape in ("driving", "pedestrians", "sensors")
         for trains in BOTH
     ),
-    *(Row("stack", "tiny", trains, compiles=("stock", "ours"), libraries=True) for trains in BOTH),
+    Row("stack", "tiny", False, compiles=("stock", "ours"), libraries=True),
+    Row("stack", "tiny", True, compiles=(), libraries=True),
     Row("stack", "tiny, masked", False, compiles=()),
     *(Row("stack", shape, False, compiles=()) for shape in ("skeletons", "short clips")),
     Row("stack", "soccer", True, dropout=0.1, compiles=()),
-    Row("stack", "soccer", False, torch.bfloat16),
+    Row("stack", "soccer", False, torch.bfloat16, compiles=()),
     Row("stack", "soccer", True, torch.bfloat16, compiles=()),
     Row("stack of 4", "soccer", False, compiles=()),
     Row("block", "soccer", False, compiles=()),
@@ -113,7 +114,7 @@ def ceiling(dtype):
 def test_against_peers(benchmark, record, row):
     most = ceiling(row.dtype)
     builders = {name: functools.partial(build, row, name) for name in row.contenders()}
-    results = race(benchmark, builders, (15 if row.trains else 10) if row in TARGETS else 2)
+    results = race(benchmark, builders, (15 if row.trains else 10) if row in TARGETS else 2.5)
     flops = useful_flops(*module_and_inputs(row.subject, SHAPES[row.shape])) * (3 if row.trains else 1)
     record.update(row=str(row), ceiling=most, share=flops / median(results["ours"]["seconds"]) / most)
 

@@ -1,8 +1,10 @@
 """How cost grows with frames and agents. Counts are asserted; seconds are reported beside them."""
 
 import math
+import os
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from statistics import linear_regression, median
 
 import pytest
@@ -83,37 +85,37 @@ def test_axial_against_joint_attention(benchmark, record):
 
 
 def _training_peak(_, backend, dropout, time):
-    block = af.AxialBlock(
-        16,
-        temporal=af.TemporalAttention(16, 1, dropout=dropout, backend=backend),
-        spatial=None
-        if backend == "triton" and DEVICE == "cpu"
-        else af.SpatialAttention(16, 1, dropout=dropout, backend=backend),
-    ).to(DEVICE)
-    inputs = {"x": torch.randn(1, time, 1 if block.spatial is None else 2, 16, device=DEVICE)}
-    if block.spatial is not None:
-        inputs["pair_bias"] = torch.randn(1, time, 1, 2, 2, device=DEVICE, requires_grad=True)
-    return peak_bytes(training(block, inputs))
+    if backend == "triton" and DEVICE == "cpu":
+        # Kernels allocate nothing, and are too slow to interpret at this size: run the launcher alone.
+        from axialformer.kernels import launch
+
+        os.environ["TRITON_INTERPRET"] = "1"
+        launch.run = lambda *_: None
+    options = {"dropout": dropout, "backend": backend}
+    temporal, spatial = af.TemporalAttention(16, 1, **options), af.SpatialAttention(16, 1, **options)
+    inputs = {
+        "x": torch.randn(1, time, 2, 16, device=DEVICE),
+        "pair_bias": torch.randn(1, time, 1, 2, 2, device=DEVICE, requires_grad=True),
+    }
+    return peak_bytes(training(af.AxialBlock(16, temporal=temporal, spatial=spatial).to(DEVICE), inputs))
 
 
 @pytest.mark.parametrize("backend", ["auto", "sdpa", "matmul", "triton", "xformers", "reference"])
 def test_peak_memory_is_linear_in_time(record, backend):
-    if backend in ("triton", "xformers"):
-        pytest.importorskip(backend)
+    if backend in ("triton", "xformers") and not find_spec(backend):
+        pytest.skip(f"{backend} is not installed")
     if backend == "xformers" and DEVICE == "cpu":
         pytest.skip("xformers' kernels need a GPU")
-    interpreted = backend == "triton" and DEVICE == "cpu"
-    times = (128, 512) if interpreted else (3000, 6000)
+    times = (3000, 6000)
     with closing(Worker(tuple)) as worker:
-        slopes = [
-            exponent(times, [worker.ask(_training_peak, backend, dropout, time) for time in times])
-            for dropout in (0, 0.1)
+        peaks = [
+            [worker.ask(_training_peak, backend, dropout, time) for time in times] for dropout in (0, 0.1)
         ]
-    where = f"`{backend}`" + " (interpreted)" * interpreted
-    label = f"Exponent in T of peak training memory on {where}: plain, with dropout"
-    record["figures"] = [
-        [label, f"{slopes[0]:.2f}, {slopes[1]:.2f}", "2" if backend == "reference" else "at most 1"]
-    ]
+    slopes = [exponent(times, each) for each in peaks]
+    where = f"`{backend}`" + " (its launcher alone)" * (backend == "triton" and DEVICE == "cpu")
+    label = f"Exponent of peak training memory, 3,000 to 6,000 frames, on {where}: plain, with dropout"
+    target = "2" if backend == "reference" else "at most 1"
+    record["figures"] = [[label, f"{slopes[0]:.2f}, {slopes[1]:.2f}", target]]
     assert all(slope > 1.8 if backend == "reference" else slope < 1.1 for slope in slopes)
 
 

@@ -31,7 +31,7 @@ def small_pieces(enabled=True):
                 "FEED_FORWARD_TOKENS": 7,
                 "SLAB_PADDING": 3,
                 "FEWEST_ABSENT": 1,
-                "LARGE": 9,
+                "FEWEST_RECOMPUTED": 9,
             }
             stack.enter_context(patch.multiple(packing, _scaled=lambda tokens, dim: tokens, **sizes))
             stack.enter_context(

@@ -154,7 +154,12 @@ def test_clips_with_events_at_different_rates_stay_linear():
         readable = torch.arange(time) % torch.tensor([[1], [2]]) == 0
         x, events = torch.randn(2, time, 4, 8), torch.randn(2, time, 8)
         with torch.no_grad(), Watch() as watched:
-            layer(x, events, context_mask=readable, context_times=torch.arange(time))
+            y = layer(x, events, context_mask=readable, context_times=torch.arange(time))
+        for clip in (slice(0, 1), slice(1, 2)):
+            alone = layer(
+                x[clip], events[clip], context_mask=readable[clip], context_times=torch.arange(time)
+            )
+            assert_close(y[clip], alone, 1e-5)
         return sum(size for name, size in watched.sizes if name == "_softmax")
 
     assert logits(6000) < 4.8 * logits(1500)
