@@ -5,6 +5,7 @@ before the next is touched. So absent tokens cost nothing, and the wide intermed
 the allocator to reuse: mapping fresh pages for them costs as much as the products that fill them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -46,6 +47,12 @@ def can_pack(parts: Sequence[nn.Module]) -> bool:
     return all(map(is_plain, parts))
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Free one untouched block. glibc then keeps twice that much, instead of unmapping after a slab."""
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+
+
 class PackedLayout(Layout):
     def __init__(
         self, shape: tuple[int, int, int], dim: int, mask: Tensor | None, parts: Sequence[nn.Module]
@@ -54,6 +61,7 @@ class PackedLayout(Layout):
         self._places = None if self.mask is None else self.mask.flatten().nonzero().squeeze(1)
         self.count = math.prod(shape) if self._places is None else len(self._places)
         self._borrowed = 0
+        _keep_freed_memory()
         self.dim = dim
         recomputes = torch.is_grad_enabled() and self.count >= _scaled(FEWEST_RECOMPUTED, dim)
         self._recompute = Recomputer(parts) if recomputes else None

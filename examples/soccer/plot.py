@@ -81,10 +81,6 @@ def _draw_events(axes: Axes, task: Task, frame: int) -> None:
     delays = task.events.times - task.visible.times[frame]
     near = np.abs(delays) <= EVENT_SPAN
     axes.plot(*task.events.positions[near].T, "x:", color=EVENT_COLOUR, markeredgewidth=2, zorder=6)
-    for delay, place in zip(delays[near], task.events.positions[near], strict=True):
-        axes.annotate(
-            f"{delay:+.1f} s", place, (6, 5), textcoords="offset points", color=EVENT_COLOUR, zorder=6
-        )
 
 
 def _legend() -> list[Line2D | Patch]:
