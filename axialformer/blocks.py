@@ -105,6 +105,8 @@ class _Model(nn.Module):
         Args:
             state: What the last step returned, or None to start.
         """
+        if isinstance(context, StreamState) or isinstance(state, Tensor):
+            raise TypeError("state must be the second argument: step(x, state, context)")
         scene = Scene(
             x,
             self.dim,

@@ -1,4 +1,4 @@
-"""Whether a call runs eagerly on a CPU, where Python may look at values and loop over pieces."""
+"""How a call is being run: eagerly on a CPU, where Python may look at values, or for export."""
 
 import torch
 from torch import Tensor, nn
@@ -13,3 +13,8 @@ def is_eager_cpu(tensor: Tensor) -> bool:
         and not torch.jit.is_tracing()
         and not torch._C._are_functorch_transforms_active()
     )
+
+
+def is_exporting() -> bool:
+    """Whether ``torch.export`` is tracing. torch 2.11's function also says yes under ``torch.compile``."""
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()

@@ -90,6 +90,9 @@ class RotaryTime(_Sinusoids):
         max_period: The bound on the longest period: a few times the longest gap that matters.
     """
 
+    def __init__(self, *, min_period: float, max_period: float) -> None:
+        super().__init__(min_period=min_period, max_period=max_period)
+
     def forward(self, x: Tensor, times: Tensor) -> Tensor:
         """Rotate ``x``, ``(..., head_dim)``, by ``times``, which broadcast to its leading axes."""
         check_floating("x", x)

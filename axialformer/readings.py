@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from axialformer.eager import is_exporting
 from axialformer.layout import Axis, Slab, grouped
 from axialformer.pattern import Pattern
 from axialformer.scene import Scene
@@ -100,7 +101,7 @@ def _windowed(scene: Scene, window: Window | None, clock: Tensor | None) -> Call
     if window is None or clock is None:
         return lambda slab: Pattern()
     earliest, latest = frame_edges(scene, window, clock.dtype)
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         first, end = spans(earliest, latest, clock)
         return lambda slab: Pattern(first=slab.of_frames(first), end=slab.of_frames(end))
 
@@ -173,7 +174,7 @@ def prepared_context(scene: Scene, features: Tensor, window: Window | None, rota
     if window is None:
         return Context(features, keys, finite)
     clock = context_clock(times, used, window)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return Context(features, keys._replace(clock=clock), finite)
     clock, order = clock.sort(dim=1, stable=True)
     clips = torch.arange(features.shape[0], device=scene.device)[:, None]

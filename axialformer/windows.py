@@ -8,6 +8,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from axialformer.eager import is_exporting
+
 _INT64 = torch.iinfo(torch.int64)
 
 
@@ -30,7 +32,7 @@ class Window:
     def __post_init__(self) -> None:
         for name, reach in (("past", self.past), ("future", self.future)):
             if not isinstance(reach, Real) or not reach >= 0:
-                raise ValueError(f"{name} is a distance in time, so it must be 0 or more, got {reach!r}")
+                raise ValueError(f"{name} must be 0 or more (inf for no limit), got {reach!r}")
             object.__setattr__(self, name, int(reach) if isinstance(reach, Integral) else float(reach))
 
 
@@ -164,7 +166,7 @@ _check_op.register_fake(lambda times, *_: times.new_empty(times.shape))
 
 
 def _checked(times: Tensor, real: Tensor | None, name: str, in_order: bool, window: Window) -> Tensor:
-    if torch.compiler.is_exporting():  # an exported window compares times directly, so their order is free
+    if is_exporting():  # an exported window compares times directly, so their order is free
         return times
     check = _check_op if torch.compiler.is_compiling() or times.is_meta else _check
     reaches = [float(reach) for reach in (window.past, window.future) if 0 < reach < math.inf]

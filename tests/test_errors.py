@@ -68,7 +68,7 @@ def test_arguments_that_nothing_would_read():
         (lambda: af.AxialTransformer(8, 2, 1, context_window=af.CAUSAL), "context_window needs context_dim"),
         (lambda: af.AxialBlock(8, temporal=af.TemporalAttention(4, 2)), "temporal must have dim=8, .* got 4"),
         (lambda: af.AxialBlock(8, temporal=af.SpatialAttention(8, 2)), "belongs in spatial"),
-        (lambda: af.Window(past=-1), "past .* must be 0 or more, got -1"),
+        (lambda: af.Window(past=-1), "past must be 0 or more .* got -1"),
         (lambda: af.Window(future=float("nan")), "future .* got nan"),
         (lambda: af.TimestampEncoding(7), "dim must be even"),
         (lambda: af.TimestampEncoding(8)(torch.ones(2).half()), "times must be float32, float64 or integer"),

@@ -245,6 +245,7 @@ def test_a_model_that_reads_the_future_refuses(options, message):
         ({"times": None}, "times must be torch.float32, like the stream so far, got None"),
         ({"x": torch.zeros(2, 1, 4, 8)}, "agents=3, like the stream so far, got batch=2 and agents=4"),
         ({"context_times": torch.tensor([[5]])}, "context_times must be torch.float32"),
+        ({"state": torch.zeros(2, 1, 8)}, r"step\(x, state, context\)"),
         ({"state": "state"}, "state must be None or what the last step returned"),
     ],
 )

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from axialformer.eager import is_exporting
+
 # Takes (batch, heads, length, head_dim) queries, keys and values, and a 4-D mask or None.
 StockKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
@@ -43,7 +45,7 @@ def _launched(kernel: StockKernel, query: Tensor, key: Tensor, value: Tensor, ma
 
 
 def has_launch_limit(query: Tensor) -> bool:
-    return query.is_cuda and not torch.compiler.is_exporting()
+    return query.is_cuda and not is_exporting()
 
 
 def opened(additive: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from axialformer.backends import tiling
 from axialformer.backends.folding import opened
 from axialformer.backends.precision import in_float32
 from axialformer.dropout import drop
-from axialformer.eager import is_eager_cpu
+from axialformer.eager import is_eager_cpu, is_exporting
 from axialformer.pattern import Pattern
 
 
@@ -18,7 +18,7 @@ def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
 
 
 def beats_sdpa(query: Tensor, key: Tensor, pattern: Pattern, dropout: float) -> bool:
-    if not query.is_cpu or torch.compiler.is_exporting():
+    if not query.is_cpu or is_exporting():
         return False
     if dropout > 0:
         return True

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from axialformer.eager import is_exporting
 from axialformer.pattern import Pattern
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Pattern, float], Tensor]
@@ -35,9 +36,7 @@ def kernel(name: str) -> Callable[[Kernel], Kernel]:
 
 
 def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    if torch.compiler.is_exporting() or (
-        not torch.compiler.is_compiling() and _is_small(query, key, dropout)
-    ):
+    if is_exporting() or (not torch.compiler.is_compiling() and _is_small(query, key, dropout)):
         return _KERNELS[name](query, key, value, pattern, dropout)
     seed = torch.randint(2**62, (), device="cpu") if dropout > 0 else None
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or query.is_meta:

@@ -14,7 +14,7 @@ _INSTALLED = importlib.util.find_spec("triton") is not None
 def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
     reasons = []
     if not _INSTALLED:
-        reasons.append("triton is not installed: install axialformer[triton]")
+        reasons.append("triton is not installed: pip install triton")
     if query.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         reasons.append(f"it takes float32, float16 or bfloat16, got {query.dtype}")
     if not 16 <= query.shape[-1] <= 128:
