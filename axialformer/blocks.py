@@ -79,10 +79,7 @@ class _Model(nn.Module):
             context_times=context_times,
             pair_bias=pair_bias,
         )
-        plain_maths = any(
-            getattr(part, "backend", None) == "reference" for part in self._blocks()[0].children()
-        )
-        return self._run(x, scene.suit(x, self._parts(), may_pack=not plain_maths), None)
+        return self._run(x, scene.suit(x, self._parts()), None)
 
     def step(
         self,

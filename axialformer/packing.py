@@ -40,6 +40,8 @@ def worth_packing(tokens: int, dim: int, mask: Tensor | None) -> bool:
 
 def can_pack(parts: Sequence[nn.Module]) -> bool:
     modules = [module for part in parts for module in part.modules()]
+    if any(getattr(module, "backend", None) == "reference" for module in modules):  # it stays plain maths
+        return False
     # Autograd would add up the slabs' weight gradients in the weights' own precision.
     may_train = torch.is_grad_enabled() or any(module.training for module in modules)
     if may_train and any(weight.itemsize < 4 for part in parts for weight in part.parameters()):

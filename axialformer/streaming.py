@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -48,15 +49,16 @@ class Step:
         self._scene = scene
         self._old: Sequence[Memory | None] = [None] * len(layers) if state is None else state._memories
         self._new: list[Memory] = []
-        self._rest = (
-            clock[:, -1:] if time else self._before,
-            None if frames is None else frames + time,
-            self._started | present.any(1),
-            model,
+        self._next = StreamState(
+            _memories=(),
+            _latest=clock[:, -1:] if time else self._before,
+            _frames=None if frames is None else frames + time,
+            _started=self._started | present.any(1),
+            _model=model,
         )
 
     def state(self) -> StreamState:
-        return StreamState(tuple(self._new), *self._rest)
+        return replace(self._next, _memories=tuple(self._new))
 
     def bind(self, layer: Attention, wrap: Wrapper) -> TokenFunction:
         if isinstance(layer, TemporalAttention):
