@@ -2,16 +2,18 @@
 
 import random
 import re
+import subprocess
+import sys
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import axialformer as af
-from tests.cases import ROTARY, assert_close
 
 pytestmark = pytest.mark.filterwarnings("error")  # torch only warns of a read-only array
 
@@ -33,6 +35,7 @@ HOLDERS = {
     "read-only array": read_only,
     "reversed array": lambda values: np.array(values[::-1])[::-1],
     "big-endian array": lambda values: np.array(values, np.array(values).dtype.newbyteorder(">")),
+    "masked array that hides nothing": lambda values: np.ma.array(values, mask=False),
     "object array": lambda values: np.array(values, object),
     "list of numpy rows": lambda values: list(np.array(values)),
     "pandas": frame_or_column,
@@ -101,11 +104,136 @@ def test_gradients_reach_the_rows():
         ([0], [1], pd.DataFrame({"x": [1.0], "team": ["home"]}), "features must be numbers, got 'home'"),
         ([0, 1], [1, 2], [[0, 0], [0]], "features must be numbers, as many in every row"),
         ([0], [1], torch.zeros(1, 2, 3), "features must have shape (rows, features) or (rows,)"),
+        ([0], [1], torch.tensor([1j]), "features must be real"),
+        ([0, 1], [1, 1], [np.inf, 1e39], "features must fit in torch.float32, got 1e+39 in row 1"),
     ],
 )
 def test_a_bad_table_is_refused_with_the_cause(times, agents, features, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         af.to_grid(times, agents, features)
+
+
+@pytest.mark.parametrize("holder", [holder for holder in HOLDERS if holder != "tensor"])
+@pytest.mark.parametrize("pair", [(5411234.10, 5411234.20), (2**24, 2**24 + 1)])
+def test_values_that_would_merge_are_refused_and_dtype_keeps_them(holder, pair):
+    features = HOLDERS[holder]([[1, value] for value in pair])
+    for times, agents in ([0, 1], [7, 7]), ([0, 0], [7, 8]):
+        with pytest.raises(ValueError, match=r"feature 1 .* in row 0 and .* in row 1 .* Centre .* dtype="):
+            af.to_grid(times, agents, features)
+        assert af.to_grid(times, agents, features, dtype=torch.float64).x[..., 1].flatten().tolist() == [
+            *pair
+        ]
+
+
+def noise(frames=500, agents=20):
+    return np.random.default_rng(0).normal(size=(frames, agents))
+
+
+def walks(scene, step):
+    return np.linspace(0, scene, 20) + step * noise().cumsum(0)
+
+
+def shuffled_grid(values, hold=np.asarray):
+    order = np.random.default_rng(0).permutation(values.size)
+    return af.to_grid(*np.divmod(order, values.shape[1]), hold(values.flatten()[order]))
+
+
+COARSENED = {
+    "walkers in a square": lambda: 5411234 + walks(50, 0.4),
+    "walkers across a country": lambda: 5411234 + walks(500_000, 0.4),
+    "latitudes in a city": lambda: 48.85 + walks(0.1, 2e-6),
+    "gaps of NaN": lambda: np.where(noise() > 0, np.nan, 5411234 + walks(50, 0.1)),
+    "gaps of 0": lambda: np.where(noise() > 1, 0, 5411234 + walks(50, 0.1)),
+    "points on a map": lambda: 5411234 + 10 * noise(1, 1000),
+    "Unix seconds": lambda: 1.7e9 + np.arange(500.0)[:, None] / 25,
+    "Unix nanoseconds": lambda: 1_700_000_000_000_000_000 + np.arange(5)[:, None],
+    "counters": lambda: 10**9 * np.arange(1, 9) + np.arange(50)[:, None],
+    "unsigned counters": lambda: 2**63 + np.arange(50, dtype="uint64")[:, None],
+    "underflow": lambda: 1e-50 * noise(),
+}
+ORDINARY = {
+    "two million pitch coordinates": lambda: 52.5 + 20 * noise(100_000),
+    "players who stand still": lambda: walks(105, 1e-9),
+    "centred map coordinates": lambda: walks(5000, 0.4) - 2500,
+    "pascals": lambda: 101325 + noise(),
+    "three pressures": lambda: np.array([[1013.25], [1013.26], [1013.27]]),
+    "kelvins": lambda: 293.15 + walks(0, 0.01),
+    "a slow drift": lambda: 293.15 + 5 * np.sin(np.arange(50_000)[:, None] / 1e5),
+    "a constant": lambda: np.full((9, 2), 5411234.1),
+    "a constant after arithmetic": lambda: 9.81 + noise() - noise(),
+    "large counts": lambda: (1e9 * np.abs(noise())).astype("int64"),
+    "small unsigned counts": lambda: np.full((3, 2), 7, "uint16"),
+    "flags": lambda: noise() > 1,
+    "not finite": lambda: np.array([[np.nan, np.inf], [-np.inf, 5411234.1]]),
+}
+
+
+@pytest.mark.parametrize("hold", [np.asarray, np.ndarray.tolist])
+@pytest.mark.parametrize("kind", COARSENED)
+def test_a_feature_that_rounding_coarsens_is_refused(kind, hold):
+    if kind == "unsigned counters" and hold is not np.asarray:
+        hold = torch.from_numpy
+    with pytest.raises(ValueError, match="feature 0 loses its detail"):
+        shuffled_grid(COARSENED[kind](), hold)
+
+
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_an_ordinary_feature_is_rounded(kind):
+    values = ORDINARY[kind]()
+    np.testing.assert_array_equal(shuffled_grid(values).x[..., 0], values.astype("float32"))
+
+
+def test_dtype_rounds_as_asked():
+    assert af.to_grid([0, 1], [7, 7], [2**24, 2**24 + 1], dtype=torch.float32).x.unique().tolist() == [2**24]
+    rows = torch.tensor([1.5, 2.5], dtype=torch.float64, requires_grad=True)
+    grid = af.to_grid([0.1, 0.2], [7, 7], rows, dtype=torch.bfloat16)
+    grid.x.square().sum().backward()
+    assert (grid.x.dtype, grid.times.tolist(), rows.grad.tolist()) == (torch.bfloat16, [0.1, 0.2], [3, 5])
+    with pytest.raises(ValueError, match=r"must fit in torch\.float16, got 70000"):
+        af.to_grid([0], [7], [70_000], dtype=torch.float16)
+    for dtype in torch.int64, np.float64, "float64":
+        with pytest.raises(TypeError, match="dtype must be a floating-point"):
+            af.to_grid([0], [7], [1], dtype=dtype)
+
+
+@pytest.mark.parametrize("hold", [np.ma.array, list, tuple])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("times", [0, -9999, 2]),
+        ("agents", [0, -9999, 2]),
+        ("features", [0.5, -9999, 2]),
+        ("features", [[0, 1], [2, -9999], [4, 5]]),
+    ],
+)
+def test_a_masked_entry_is_refused(name, values, hold):
+    columns = {"times": [0, 1, 2], "agents": [7, 7, 7], "features": [1, 2, 3]}
+    with pytest.raises(ValueError, match=f"{name} must have no masked entries, got one in row 1"):
+        af.to_grid(**columns | {name: hold(np.ma.masked_equal(values, -9999))})
+
+
+def test_a_masked_entry_in_nested_lists_is_refused():
+    with pytest.raises(ValueError, match="features must have no masked entries, got one in row 1"):
+        af.to_grid([0, 1], [7, 7], [[1, 2], [3, np.ma.masked]])
+
+
+def test_tables_need_no_numpy():
+    code = "import sys; sys.modules['numpy'] = None; import axialformer as af; af.to_grid([0], [0], [0.1])"
+    subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True)
+
+
+def test_a_huge_result_that_is_nearly_all_padding_is_refused():
+    rows, same = np.arange(60_000), np.zeros(60_000)
+    with pytest.raises(ValueError, match=r"60,000 distinct times and 60,000 distinct agents .* is 2 GiB"):
+        af.to_grid(rows, rows, same)
+    with pytest.raises(ValueError, match=r"clip\.x of 2 clips .* \(2, 60000, 60000, 1\), 26.8 GiB"):
+        af.collate([af.to_grid(rows, rows * 0, same), af.to_grid(rows * 0, rows, same)])
+
+
+def test_a_small_sparse_result_and_a_huge_full_one_are_made():
+    assert torch.equal(af.to_grid(range(500), range(500), [1] * 500).x[..., 0], torch.eye(500))
+    clips = [torch.empty(frames, 1000, 1000, device="meta") for frames in (1000, 10)]
+    assert af.collate(clips).shape == (2, 1000, 1000, 1000)
 
 
 class Events(NamedTuple):
@@ -138,7 +266,8 @@ def test_a_batch_gives_each_clip_what_it_gets_alone(start, step):
     def run(grid, events):
         return model(grid.x, mask=grid.mask, times=grid.times, **events._asdict())
 
-    model = af.AxialTransformer(8, 2, 2, context_dim=6, window=af.Window(2 * step, step), rotary=ROTARY)
+    rotary = af.RotaryTime(min_period=1.5, max_period=40)
+    model = af.AxialTransformer(8, 2, 2, context_dim=6, window=af.Window(2 * step, step), rotary=rotary)
     clips = [clip(9, 2, 3), clip(4, 5, 0), clip(0, 0, 0), clip(6, 3, 4)]
     ((grid, events),) = DataLoader(clips, batch_size=4, collate_fn=af.collate)
     assert grid.agents == [each.agents for each, _ in clips]
@@ -146,7 +275,7 @@ def test_a_batch_gives_each_clip_what_it_gets_alone(start, step):
     assert not together[2].any()
     for number in (0, 1, 3):
         alone = run(*af.collate([clips[number]]))[0]
-        assert_close(together[number, : alone.shape[0], : alone.shape[1]], alone, 1e-5)
+        assert_close(together[number, : alone.shape[0], : alone.shape[1]], alone, atol=1e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -163,3 +292,39 @@ def test_a_batch_gives_each_clip_what_it_gets_alone(start, step):
 def test_clips_that_differ_in_kind_are_refused(clips, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(message)):
         af.collate(clips)
+
+
+def grid_of(frames, agents, features):
+    rows = torch.arange(frames * agents)
+    return af.to_grid(rows // agents, rows % agents, torch.ones(len(rows), features))
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        lambda count: grid_of(4, 5, count),
+        lambda count: grid_of(count, count, count),
+        lambda count: grid_of(4, count + 3, count)._asdict(),
+        lambda count: grid_of(4, 5, count).x,
+        lambda count: (grid_of(4, 5, 1), Events(torch.ones(6, count), torch.ones(6).bool(), torch.ones(6))),
+    ],
+    ids=["grids", "grids with as many agents", "dicts", "tensors", "context"],
+)
+def test_clips_with_different_features_are_refused(clip):
+    with pytest.raises(ValueError, match="as many features in every clip, got 2 in clip 0 and 3 in clip 2"):
+        af.collate([clip(2), clip(2), clip(3)])
+
+
+@pytest.mark.parametrize("features", [1, 5])
+def test_an_empty_clip_has_no_say_in_the_features(features):
+    batch = af.collate([grid_of(0, 1, features), grid_of(1, 1, 2)])
+    assert batch.x.tolist() == [[[[0, 0]]], [[[1, 1]]]]
+
+
+def test_a_last_axis_of_agents_is_padded_beside_a_mask():
+    def clip(agents):
+        return {"label": torch.ones(1, agents), "bias": torch.ones(agents, agents)}, grid_of(1, agents, 3)
+
+    extras, _ = af.collate([clip(1), clip(2)])
+    assert extras["label"].tolist() == [[[1, 0]], [[1, 1]]]
+    assert extras["bias"].tolist() == [[[1, 0], [0, 0]], [[1, 1], [1, 1]]]
