@@ -5,6 +5,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.racing import Stopwatch
+from benchmarks.workloads import SMOKE
 
 _records = []
 
@@ -26,8 +27,11 @@ def record(benchmark):
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     machine_info["threads"] = torch.get_num_threads()
+    machine_info["capability"] = torch.backends.cpu.get_cpu_capability()
+    machine_info["smoke"] = SMOKE
     machine_info["versions"] = {
-        name: metadata.version(name) for name in ("torch", "x-transformers", "axial-attention")
+        name: metadata.version(name)
+        for name in ("torch", "numba", "onnxruntime", "x-transformers", "axial-attention")
     }
 
 

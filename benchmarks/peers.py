@@ -1,6 +1,7 @@
 """The same layers, as an expert would write them with other libraries."""
 
 import copy
+import math
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,20 @@ SEQUENCES = {"temporal": "(b a) t", "spatial": "(b t) a", "cross": "b (t a)"}  #
 def readable(keep):
     """Let a sequence with no tokens read its padding. Its output is discarded, but it must not be NaN."""
     return keep | ~keep.any(-1, keepdim=True)
+
+
+def frequencies(dim, min_period, max_period, device):
+    exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=device) / dim
+    return 2 * math.pi / (min_period * (max_period / min_period) ** exponents)
+
+
+def turns(times, table):
+    phases = times[..., None] * table
+    return torch.complex(phases.cos().float(), phases.sin().float())
+
+
+def rotated(x, turns):
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
 
 
 class Rearranged(nn.Module):
@@ -93,8 +108,8 @@ class Sdpa(nn.Module):
     def __init__(self, ours):
         super().__init__()
         self.kind, self.heads, self.dropout = KINDS[type(ours)], ours.num_heads, ours.dropout
-        for name, linear in ours.named_children():
-            self.add_module(name, copy.deepcopy(linear))
+        for name, part in ours.named_children():
+            self.add_module(name, copy.deepcopy(part))
 
     def native_mask(self, query, key, keep):
         """A ``(batch, heads or 1, keys)`` mask, in the form that the kernel takes."""
@@ -103,8 +118,11 @@ class Sdpa(nn.Module):
     def kernel(self, query, key, value, mask):
         return F.scaled_dot_product_attention(query, key, value, mask, self.dropout * self.training)
 
+    def prepared(self, query, key, keep):
+        return None if keep is None else self.native_mask(query, key, keep)
+
     def core(self, query, key, value, keep):
-        return self.kernel(query, key, value, None if keep is None else self.native_mask(query, key, keep))
+        return self.kernel(query, key, value, self.prepared(query, key, keep))
 
     def project(self, x, context=None, mask=None, context_mask=None):
         """Return three ``(batch, heads, length, head_dim)`` tensors, and the keys' mask or None."""
@@ -126,6 +144,45 @@ class Sdpa(nn.Module):
     def forward(self, x, context=None, mask=None, context_mask=None):
         mixed = self.core(*self.project(x, context, mask, context_mask))
         return self.out_proj(mixed.transpose(1, 2).reshape(x.shape))
+
+
+class Timed(Sdpa):
+    """SDPA with rotary time, and with the window as a mask that the heads share. It needs both masks."""
+
+    def __init__(self, ours):
+        super().__init__(ours)
+        if self.kind != "spatial":
+            self.window, size = ours.window, ours.dim // ours.num_heads
+            periods = ours.rotary.min_period, ours.rotary.max_period
+            self.table = frequencies(size, *periods, ours.out_proj.weight.device)
+
+    def inside(self, times, key_times):
+        gaps = key_times[..., None, :] - times[:, None]
+        return (gaps >= -self.window.past - 1e-9) & (gaps <= self.window.future + 1e-9)
+
+    def forward(self, x, context, mask, context_mask, times, context_times):
+        if self.kind == "spatial":
+            return super().forward(x, mask=mask)
+        batch, time, agents, _ = x.shape
+        now = turns(times, self.table)
+        if self.kind == "temporal":
+            # Agents go into the batch, so that the mask is not repeated for each head.
+            projected = self.qkv_proj(x.transpose(1, 2).contiguous())
+            query, key, value = (
+                projected.view(batch * agents, time, self.heads, 3, -1).transpose(1, 2).unbind(3)
+            )
+            added = self.inside(times, times).float().log() + mask.mT.reshape(-1, 1, 1, time).float().log()
+            mixed = self.kernel(rotated(query, now), rotated(key, now), value, added)
+            return self.out_proj(mixed.transpose(1, 2).reshape(batch, agents, time, -1)).transpose(1, 2)
+        query, key, value, keep = self.project(x, context, None, context_mask)
+        keep = (self.inside(times, context_times) & keep).repeat_interleave(agents, 1)
+        query = rotated(query, now.repeat_interleave(agents, 0))
+        mixed = self.kernel(
+            query, rotated(key, turns(context_times[:, None], self.table)), value, keep[:, None]
+        )
+        return self.out_proj(mixed.transpose(1, 2).reshape(x.shape)) * keep.any(2).view(
+            batch, time, agents, 1
+        )
 
 
 class Flex(Sdpa):
@@ -189,8 +246,8 @@ class Peer(nn.Module):
         self.norm = copy.deepcopy(ours.norm) if stack else nn.Identity()
         self.to(next(ours.parameters())).train(ours.training)
 
-    def forward(self, x, context=None, mask=None, context_mask=None):
+    def forward(self, x, context=None, mask=None, context_mask=None, **clocks):
         for part in self.parts:
-            x = part(x, context=context, mask=mask, context_mask=context_mask)
+            x = part(x, context=context, mask=mask, context_mask=context_mask, **clocks)
         x = self.norm(x)
         return x if mask is None else x * mask[..., None]

@@ -4,15 +4,20 @@ In one process, a contender's large allocations would land in memory that anothe
 timings would follow the order of the rows. A user's program holds one implementation, and so does a worker.
 """
 
+import math
 import multiprocessing
 import os
 import time
 import traceback
 from contextlib import ExitStack, closing
 from itertools import accumulate
+from unittest.mock import patch
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.report import FEWEST_TURNS
+from benchmarks.workloads import SMOKE
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the profiler quiet
 os.environ.setdefault(
@@ -20,15 +25,14 @@ os.environ.setdefault(
 )  # workers are killed, so they must have no children
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each worker tests the compiler for seconds
 
-SHORTEST_TURN = 0.05  # seconds; a quicker call is repeated within its turn
+SHORTEST_TURN = 0.001 if SMOKE else 0.05  # seconds; a quicker call is repeated within its turn
 _PATIENCE = 300
-_SETTLE = 0.015  # for the last worker's threads to stop spinning
+_PAUSE = 0.015  # longer than a tick of the process's clock
 
 # A fork cannot use CUDA if any of the preloaded imports has touched it.
 _processes = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-_processes.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch._inductor.compile_fx", "axialformer", "pytest"]
-)
+# Not axialformer: after a fork, its kernels would leave torch's threads, as they do not in a user's program.
+_processes.set_forkserver_preload(["torch", "torch._dynamo", "torch._inductor.compile_fx", "pytest"])
 
 
 def peak_bytes(function):
@@ -56,6 +60,46 @@ def seconds_per_call(function, repeats):
     return (time.perf_counter() - start) / repeats
 
 
+def settle():
+    """Wait until this process's threads have stopped spinning, so that they take no core from the next."""
+    for _ in range(200):
+        before = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - before < _PAUSE / 10:
+            return
+    raise RuntimeError("a contender's threads keep running between its turns")
+
+
+def sample(result, present=None):
+    """Values from all over an output, or over the last input's gradient, to compare with a peer's."""
+    result = result[-1] if isinstance(result, tuple) else result
+    values = (result if present is None else result.where(present[..., None], 0)).flatten()
+    chosen = torch.randint(len(values), (512,), generator=torch.Generator().manual_seed(0))
+    return values[chosen.to(values.device)].tolist()
+
+
+def agree(found, expected, tolerance):
+    return math.dist(found, expected) <= tolerance * math.hypot(*expected)
+
+
+def _first_call(function):
+    results = []
+    peak = peak_bytes(lambda: results.append(function()))
+    values = None if results[0] is None else sample(results[0])
+    settle()
+    return peak, values
+
+
+def _turn(function):
+    calls = taken = 0
+    while taken < SHORTEST_TURN:
+        repeats = calls // 2 + 1
+        taken += repeats * seconds_per_call(function, repeats)
+        calls += repeats
+    settle()
+    return taken / calls
+
+
 def _serve(build, pipe):
     try:
         function = build()
@@ -67,12 +111,17 @@ def _serve(build, pipe):
 
 
 class Worker:
-    """Calls ``build()`` in a new process, and runs the function that it returns on request."""
+    """Calls ``build()`` in a new process, and runs the function that it returns on request.
 
-    def __init__(self, build):
-        self._pipe, far_end = _processes.Pipe()
-        self._process = _processes.Process(target=_serve, args=(build, far_end))
-        self._process.start()
+    With ``environment``, the process imports everything afresh under those variables.
+    """
+
+    def __init__(self, build, environment=None):
+        processes = multiprocessing.get_context("spawn") if environment else _processes
+        self._pipe, far_end = processes.Pipe()
+        self._process = processes.Process(target=_serve, args=(build, far_end))
+        with patch.dict(os.environ, environment or {}):
+            self._process.start()
         far_end.close()
 
     def send(self, action, *arguments):
@@ -105,37 +154,34 @@ class Stopwatch:
         return cls.now
 
 
-def race(benchmark, builders, seconds=3.0):
-    """Give each contender 3 to 15 turns within about ``seconds``. pytest-benchmark records the first."""
+def race(benchmark, builders, turns=FEWEST_TURNS, *, alike=(), tolerance=1e-3, environment=None):
+    """Time the contenders in turns. Those named in ``alike`` must give the first one's result.
+
+    A first call, which is not a turn, gives the result and the peak memory. pytest-benchmark records the
+    first contender.
+    """
+    first, *others = builders
     with ExitStack() as stack:
-        workers = {name: stack.enter_context(closing(Worker(build))) for name, build in builders.items()}
-        # Building, which may compile, and a first call for the peak are not timed, so they overlap.
-        for worker in workers.values():
-            worker.send(peak_bytes)
-        results = {name: {"peak_bytes": worker.receive(), "seconds": []} for name, worker in workers.items()}
-        repeats = dict.fromkeys(workers, 1)
-
-        def turn(name):
-            time.sleep(_SETTLE)
-            results[name]["seconds"].append(workers[name].ask(seconds_per_call, repeats[name]))
-            return results[name]["seconds"][-1]
-
-        first, *others = workers
-        lap = 0
-        for name in workers:
-            taken = turn(name)
-            lap += max(taken, SHORTEST_TURN)
-            if taken < SHORTEST_TURN:  # a cold call says little about a quick one
-                repeats[name] = round(SHORTEST_TURN / taken)
-                results[name]["seconds"].clear()
+        workers = {
+            name: stack.enter_context(closing(Worker(build, environment))) for name, build in builders.items()
+        }
+        for worker in workers.values():  # they build, and perhaps compile, all at once
+            worker.ask(callable)
+        results, samples = {}, {}
+        for name, worker in workers.items():
+            peak, samples[name] = worker.ask(_first_call)
+            results[name] = {"peak_bytes": peak, "seconds": []}
+        for name in alike:
+            assert agree(samples[name], samples[first], tolerance), f"{name} differs from {first}"
 
         def others_turn():
             for name in others:
-                turn(name)
+                results[name]["seconds"].append(workers[name].ask(_turn))
 
         def first_turn():
-            Stopwatch.now += turn(first)
+            results[first]["seconds"].append(workers[first].ask(_turn))
+            Stopwatch.now += results[first]["seconds"][-1]
 
-        benchmark.pedantic(first_turn, setup=others_turn, rounds=min(14, max(2, round(seconds / lap))))
+        benchmark.pedantic(first_turn, setup=others_turn, rounds=turns)
     benchmark.extra_info["contenders"] = results
     return results

@@ -4,39 +4,56 @@ import argparse
 import json
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-STOCK = ("stock", "stock, eval mode", "stock, compiled")
+FEWEST_TURNS = 7
+
+
+class Gain(NamedTuple):
+    """A line of a table: the time of the fastest of ``over``, divided by that of ``ours``."""
+
+    over: list[str]
+    target: float | None = None
+    note: str = ""
+    ours: str = "ours"
+    table: str = "speed"
 
 
 def markdown(header, rows):
     return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
 
 
-def medians(record):
-    return {name: median(result["seconds"]) for name, result in record["contenders"].items()}
+def medians(results):
+    assert all(len(result["seconds"]) >= FEWEST_TURNS for result in results.values())
+    return {name: median(result["seconds"]) for name, result in results.items()}
 
 
-def fastest_peer(record):
-    times = medians(record)
-    return min((name for name in times if not name.startswith("ours")), key=times.get)
+def gains(records, table):
+    """Yield each record and gain of a table, with the fastest rival and the ratio."""
+    for record in records:
+        for gain in map(Gain._make, record.get("gains", [])):
+            if gain.table == table:
+                times = medians(record["contenders"])
+                rival = min(gain.over, key=times.get)
+                yield record, gain, rival, times[rival] / times[gain.ours]
 
 
 def milliseconds(seconds):
     return f"{1e3 * seconds:.0f}" if seconds >= 0.1 else f"{1e3 * seconds:.3g}"
 
 
-def summary_row(record):
-    times, peer = medians(record), fastest_peer(record)
-    stock = [times[name] for name in STOCK if name in times]
-    return [
-        record["row"],
-        milliseconds(times["ours"]),
-        f"{min(stock) / times['ours']:.2f}x" + ("" if "stock, compiled" in times else " (eager)")
-        if stock
-        else "",
-        f"{times[peer] / times['ours']:.2f}x ({peer})",
-        f"{record['share']:.0%}" if "share" in record else "",
-    ]
+def gain_rows(records, table):
+    for record, gain, rival, ratio in gains(records, table):
+        times = medians(record["contenders"])
+        row = [
+            record["row"],
+            milliseconds(times[gain.ours]),
+            rival + f" ({gain.note})" * bool(gain.note),
+            milliseconds(times[rival]),
+            f"{ratio:.2f}x",
+            f"{gain.target:g}x" + ", missed" * (ratio < gain.target) if gain.target else "",
+        ]
+        yield row + [f"{record['share']:.0%}" if "share" in record else ""] * (table == "speed")
 
 
 def detail_rows(record):
@@ -48,50 +65,67 @@ def detail_rows(record):
             milliseconds(median(seconds)),
             f"{milliseconds(min(seconds))} to {milliseconds(max(seconds))}",
             str(len(seconds)),
-            f"{result['peak_bytes'] / 1e6:.1f}",
+            f"{result['peak_bytes'] / 1e6:.1f}" if result["peak_bytes"] else "",  # torch cannot see ONNX's
         ]
 
 
+def ceilings(records):
+    """Map each dtype and thread count to the FLOP/s of each product."""
+    return dict(record["ceiling"] for record in records if "ceiling" in record)
+
+
 def tables(records):
-    races = [record for record in records if "row" in record]
+    header = ["case", "ours, ms", "against", "its ms", "gain", "target"]
     contents = {
         "details": (
             ["case", "contender", "median, ms", "range, ms", "turns", "peak, MB"],
-            [row for record in races for row in detail_rows(record)],
+            [row for record in records if "row" in record for row in detail_rows(record)],
+        ),
+        "shapes": (
+            ["shape", "batch x frames x agents", "context", "absent", "dim", "heads"],
+            list(dict.fromkeys(tuple(record["shape"]) for record in records if "shape" in record)),
+        ),
+        "ceilings": (
+            ["setting", "each library's fastest product, GFLOP/s"],
+            [
+                [setting, ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())]
+                for setting, rates in ceilings(records).items()
+            ],
         ),
         "figures": (
             ["what", "measured", "target"],
             [row for record in records for row in record.get("figures", [])],
         ),
-        "speed": (
-            ["case", "ours, ms", "over the faster stock", "over the fastest peer", "of the ceiling"],
-            [summary_row(record) for record in races],
-        ),
+        **{name: (header, list(gain_rows(records, name))) for name in ("ablations", "absent")},
+        "speed": ([*header, "of the ceiling"], list(gain_rows(records, "speed"))),
     }
     return {name: markdown(header, rows) for name, (header, rows) in contents.items() if rows}
 
 
-def machine(info, records):
-    hardware = info["device"] or f"{info['threads']} cores of an {info['cpu']['brand_raw']}"
+def machine(info):
+    processor = f"{info['threads']} cores of an {info['cpu']['brand_raw']} ({info['capability']})"
     versions = ", ".join(f"{name} {version}" for name, version in info["versions"].items())
-    ceilings = sorted({record["ceiling"] for record in records if "ceiling" in record})
-    rates = " and ".join(f"{each / 1e9:.0f}" for each in ceilings)
-    return f"Measured on {hardware}, with {versions}. The ceilings in float32 and bf16 were {rates} GFLOP/s."
+    warning = " This was a smoke test at tiny sizes: the figures mean nothing." * info["smoke"]
+    return f"Measured on {info['device'] or processor}, with {versions}.{warning}"
 
 
 def plot(records, folder):
     from matplotlib.figure import Figure
 
-    races = [record for record in records if "row" in record][::-1]
-    ratios = [medians(record)[fastest_peer(record)] / medians(record)["ours"] for record in races]
-    figure = Figure(figsize=(8, 1 + 0.25 * len(races)), layout="constrained")
+    lines = list(gains(records, "speed"))[::-1]
+    labels = [f"{record['row']}: {rival}" for record, _, rival, _ in lines]
+    ratios = [ratio for *_, ratio in lines]
+    figure = Figure(figsize=(10, 1.5 + 0.25 * len(lines)), layout="constrained")
     axes = figure.subplots()
-    colours = ["#2a7ab0" if ratio >= 1 else "#d9702e" for ratio in ratios]
-    bars = axes.barh([record["row"] for record in races], ratios, color=colours)
-    axes.bar_label(bars, fmt="%.2f", padding=3, bbox={"facecolor": "white", "edgecolor": "none", "pad": 0.5})
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="the fastest peer's time over ours")
+    colours = ["#2a7ab0" if ratio >= (gain.target or 1) else "#d9702e" for _, gain, _, ratio in lines]
+    bars = axes.barh(labels, ratios, color=colours)
+    axes.bar_label(bars, fmt="%.2f", padding=3)
+    targets = [gain.target or float("nan") for _, gain, _, _ in lines]
+    axes.plot(targets, labels, "|", color="black", markersize=14, label="target")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(xlabel="the peer's time over ours")
     axes.margins(x=0.1, y=0.01)
+    axes.legend()
     figure.savefig(folder / "speed.png", dpi=90)
 
     for crowds in (record["crowds"] for record in records if "crowds" in record):
@@ -114,7 +148,7 @@ def main():
     results = json.loads(arguments.results.read_text(encoding="utf-8"))
     records = results["records"]
     arguments.out.mkdir(parents=True, exist_ok=True)
-    for name, text in {**tables(records), "machine": machine(results["machine_info"], records)}.items():
+    for name, text in {**tables(records), "machine": machine(results["machine_info"])}.items():
         (arguments.out / f"{name}.md").write_text(text + "\n", encoding="utf-8")
     plot(records, arguments.out)
 

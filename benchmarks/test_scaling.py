@@ -1,38 +1,26 @@
-"""How cost grows with frames and agents. Counts are asserted; seconds are reported beside them."""
+"""How cost grows with frames and agents, in counts of operations and bytes, which a busy machine keeps."""
 
 import math
 import os
 from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
-from statistics import linear_regression, median
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import axialformer as af
-from axialformer import backends
-from axialformer.layout import grouped
-from axialformer.pattern import Pattern
 from benchmarks import peers
-from benchmarks.racing import Worker, peak_bytes, race
-from benchmarks.workloads import DEVICE, SHAPES, Shape, module_and_inputs, training
-from tests.watching import saved_bytes
-
-AXIAL, JOINT = ("time", "agents"), ("clip",)
-
-
-def core(axes, time, agents):
-    """Attention without its projections, along each of ``axes``."""
-    heads = torch.randn(1, time, agents, 4, 32, device=DEVICE)
-    views = [grouped(heads, axis) for axis in axes]
-    return torch.no_grad()(
-        lambda: [backends.attend("sdpa", view, view, view, Pattern(), 0.0) for view in views]
-    )
+from benchmarks.growth import CROWDS, FRAMES, LENGTHS, axial, exponent, joint
+from benchmarks.racing import Worker, peak_bytes
+from benchmarks.workloads import DEVICE, SHAPES, SMOKE, Shape, module_and_inputs, sized, training
+from tests.support.watching import saved_bytes
 
 
 def operations(function):
+    """The counter sees inside the kernels of `sdpa`, but not inside ours."""
+
     def cpu_kernel(query, key, *_, **__):
         return 4 * math.prod(query) * key[2]
 
@@ -42,52 +30,26 @@ def operations(function):
     return counter.get_total_flops()
 
 
-def exponent(sizes, costs):
-    return linear_regression([math.log(size) for size in sizes], [math.log(cost) for cost in costs]).slope
+def test_the_core_is_quadratic_in_time(record):
+    slope = exponent(LENGTHS, [operations(axial("sdpa", time, 8)) for time in LENGTHS])
+    label = "Exponent in T of the core's operations on `sdpa`, 250 to 2,000 frames"
+    record["figures"] = [[label, f"{slope:.2f}", "about 2"]]
+    assert SMOKE or slope == pytest.approx(2, abs=0.05)
 
 
-def measured(benchmark, builders):
-    seconds = {name: median(result["seconds"]) for name, result in race(benchmark, builders, 3).items()}
-    return seconds, {name: operations(build()) for name, build in builders.items()}
-
-
-def test_the_core_is_quadratic_in_time(benchmark, record):
-    times = (250, 500, 1000, 2000)
-    seconds, counts = measured(benchmark, {f"{time} frames": partial(core, AXIAL, time, 8) for time in times})
-    by_count, by_clock = exponent(times, counts.values()), exponent(times, seconds.values())
-    record["figures"] = [
-        ["Exponent in T of the core, 250 to 2,000 frames: operations", f"{by_count:.2f}", "about 2"],
-        ["The same, in seconds", f"{by_clock:.2f}", "about 2"],
-    ]
-    assert by_count == pytest.approx(2, abs=0.05)
-
-
-def test_axial_against_joint_attention(benchmark, record):
-    time, crowds = 150, (4, 8, 16, 32)
-    kinds = {"axial": AXIAL, "joint": JOINT}
-    builders = {
-        f"{kind} {agents}": partial(core, kinds[kind], time, agents) for kind in kinds for agents in crowds
-    }
-    seconds, counts = measured(benchmark, builders)
-    record["crowds"] = {
-        "agents": crowds,
-        **{kind: [seconds[f"{kind} {each}"] for each in crowds] for kind in kinds},
-    }
-    record["figures"] = []
-    for agents in crowds:
-        by_count, by_clock = (cost[f"joint {agents}"] / cost[f"axial {agents}"] for cost in (counts, seconds))
-        theory = time**2 * agents**2 / (time**2 * agents + time * agents**2)
-        label = f"Joint over axial attention, {time} frames and {agents} agents: operations, seconds"
-        record["figures"].append(
-            [label, f"{by_count:.1f}x, {by_clock:.1f}x", f"T·E / (T + E) = {theory:.1f}"]
-        )
-        assert by_count == pytest.approx(theory, rel=0.01)
+@pytest.mark.parametrize("agents", CROWDS)
+def test_axial_against_joint_attention(record, agents):
+    ratio = operations(joint("sdpa", FRAMES, agents)) / operations(axial("sdpa", FRAMES, agents))
+    theory = FRAMES * agents / (FRAMES + agents)
+    label = f"Joint over axial attention's operations on `sdpa`, {FRAMES} frames and {agents} agents"
+    record["figures"] = [[label, f"{ratio:.1f}x", f"T·E / (T + E) = {theory:.1f}"]]
+    assert ratio == pytest.approx(theory, rel=0.01)
 
 
 def _training_peak(_, backend, dropout, time):
     if backend == "triton" and DEVICE == "cpu":
         # Kernels allocate nothing, and are too slow to interpret at this size: run the launcher alone.
-        from axialformer.kernels import launch
+        from axialformer.backends.triton import launch
 
         os.environ["TRITON_INTERPRET"] = "1"
         launch.run = lambda *_: None
@@ -100,13 +62,13 @@ def _training_peak(_, backend, dropout, time):
     return peak_bytes(training(af.AxialBlock(16, temporal=temporal, spatial=spatial).to(DEVICE), inputs))
 
 
-@pytest.mark.parametrize("backend", ["auto", "sdpa", "matmul", "triton", "xformers", "reference"])
+@pytest.mark.parametrize("backend", ["auto", "sdpa", "triton", "xformers", "reference"])
 def test_peak_memory_is_linear_in_time(record, backend):
     if backend in ("triton", "xformers") and not find_spec(backend):
         pytest.skip(f"{backend} is not installed")
     if backend == "xformers" and DEVICE == "cpu":
         pytest.skip("xformers' kernels need a GPU")
-    times = (3000, 6000)
+    times = (sized(3000), sized(6000))
     with closing(Worker(tuple)) as worker:
         peaks = [
             [worker.ask(_training_peak, backend, dropout, time) for time in times] for dropout in (0, 0.1)
@@ -116,7 +78,7 @@ def test_peak_memory_is_linear_in_time(record, backend):
     label = f"Exponent of peak training memory, 3,000 to 6,000 frames, on {where}: plain, with dropout"
     target = "2" if backend == "reference" else "at most 1"
     record["figures"] = [[label, f"{slopes[0]:.2f}, {slopes[1]:.2f}", target]]
-    assert all(slope > 1.8 if backend == "reference" else slope < 1.1 for slope in slopes)
+    assert SMOKE or all(slope > 1.8 if backend == "reference" else slope < 1.1 for slope in slopes)
 
 
 def test_activations_saved_for_backward(record):
@@ -129,7 +91,7 @@ def test_activations_saved_for_backward(record):
     record["figures"] = [
         [label, f"{our / stock:.2f} ({our:.1f} and {stock:.1f} times `x`)", "at most 0.7 on a CPU"]
     ]
-    assert our / stock <= (0.7 if DEVICE == "cpu" else 1)
+    assert SMOKE or our / stock <= (0.7 if DEVICE == "cpu" else 1)
 
 
 def _deep_peak(_, checkpoint):
@@ -145,4 +107,4 @@ def test_checkpointing_cuts_peak_memory(record):
     record["figures"] = [
         [label, f"{plain / checkpointed:.1f}x ({plain:.0f} and {checkpointed:.0f} MB)", "at least 3x"]
     ]
-    assert plain / checkpointed >= 3
+    assert SMOKE or plain / checkpointed >= 3

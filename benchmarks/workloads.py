@@ -1,12 +1,27 @@
 """The modules and random inputs that are timed."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 
+import pytest
 import torch
 
 import axialformer as af
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMOKE = os.environ.get("BENCHMARKS_SMOKE") == "1"  # tiny sizes, to try the code and not the speed
+RATE = 5  # frames a second
+
+both_modes = pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
+cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="measures the CPU kernels")
+
+
+def titled(title, trains):
+    return f"{title}, {'training' if trains else 'inference'}"
+
+
+def sized(count):
+    return max(2, count // 50) if SMOKE else count
 
 
 @dataclass(frozen=True)
@@ -19,6 +34,7 @@ class Shape:
     scattered: bool = False  # tokens are absent independently, instead of outside each agent's stay
     dim: int = 128
     heads: int = 4
+    timed: bool = False  # as in the README: a window, rotary time, and events with times
 
 
 SHAPES = {
@@ -51,6 +67,10 @@ def presence(shape):
 def module_and_inputs(subject, shape, dtype=torch.float32, dropout=0.0, backend="auto"):
     """``subject`` is "temporal", "spatial", "cross", "block", "stack" (one block deep) or "stack of 4"."""
     torch.manual_seed(0)
+    if SMOKE:
+        shape = replace(
+            shape, batch=min(shape.batch, 2), time=min(shape.time, 12), agents=min(shape.agents, 5)
+        )
     sizes = (shape.dim, shape.heads)
     layers = {"temporal": af.TemporalAttention, "spatial": af.SpatialAttention, "cross": af.CrossAttention}
     crosses = shape.events > 0 and subject not in ("temporal", "spatial")
@@ -58,9 +78,10 @@ def module_and_inputs(subject, shape, dtype=torch.float32, dropout=0.0, backend=
         module = layers[subject](*sizes, dropout=dropout, backend=backend)
     else:
         depth = 4 if subject == "stack of 4" else 1
-        module = af.AxialTransformer(
-            *sizes, depth, context_dim=shape.dim if crosses else None, dropout=dropout, backend=backend
-        )
+        options = {"context_dim": shape.dim if crosses else None, "dropout": dropout, "backend": backend}
+        if shape.timed:
+            options |= {"window": af.Window(10, 10), "rotary": af.RotaryTime(min_period=0.8, max_period=60)}
+        module = af.AxialTransformer(*sizes, depth, **options)
         module = module.blocks[0] if subject == "block" else module
     inputs = {"x": torch.randn(shape.batch, shape.time, shape.agents, shape.dim, dtype=dtype)}
     if shape.absent:
@@ -70,6 +91,11 @@ def module_and_inputs(subject, shape, dtype=torch.float32, dropout=0.0, backend=
         if shape.absent:
             counts = torch.randint(shape.events // 2 + 1, shape.events + 1, (shape.batch, 1))
             inputs["context_mask"] = torch.arange(shape.events) < counts
+    if shape.timed:
+        inputs["times"] = torch.arange(shape.time, dtype=torch.float64) / RATE
+        inputs["context_times"] = (
+            torch.rand(shape.batch, shape.events, dtype=torch.float64) * shape.time / RATE
+        )
     return module.to(DEVICE, dtype), {name: value.to(DEVICE) for name, value in inputs.items()}
 
 
@@ -78,9 +104,9 @@ def inference(module, inputs):
 
 
 def training(module, inputs):
-    """Forward and backward, to the parameters and the inputs."""
+    """Forward and backward, to the parameters and the inputs. The gradient of ``x`` comes last."""
     inputs = {name: value.detach().requires_grad_(name in ("x", "context")) for name, value in inputs.items()}
-    sources = [*module.parameters(), *(value for value in inputs.values() if value.requires_grad)]
+    sources = [each for each in (*module.parameters(), *reversed(inputs.values())) if each.requires_grad]
     gradient = torch.randn_like(inputs["x"])
     return lambda: torch.autograd.grad(module(**inputs), sources, gradient)
 

@@ -14,11 +14,11 @@ SANITIZED_KERNELS = ("forward_kernel", "_grad_kernel")  # parts of our kernels' 
 SANITIZER_TOOLS = ("memcheck", "racecheck")
 # Between them: each kernel and dtype, ragged tiles, split loops, odd strides, a bias and dropout.
 SANITIZED_TESTS = (
-    "tests/test_triton.py::test_masks_and_windows_over_several_tiles",
-    "tests/test_triton.py::test_many_queries_on_few_keys_split_the_key_gradient",
-    "tests/test_triton.py::test_expanded_and_oddly_strided_inputs",
-    "tests/test_triton.py::test_the_bias_gradient_over_several_tiles",
-    "tests/test_gpu_accuracy.py::test_dropout_matches_float64_with_the_same_draws[triton-torch.bfloat16]",
+    "tests/backends/triton/test_kernels.py::test_masks_and_windows_over_several_tiles",
+    "tests/backends/triton/test_kernels.py::test_many_queries_on_few_keys_split_the_key_gradient",
+    "tests/backends/triton/test_kernels.py::test_expanded_and_oddly_strided_inputs",
+    "tests/backends/triton/test_kernels.py::test_the_bias_gradient_over_several_tiles",
+    "tests/gpu/test_accuracy.py::test_dropout_matches_float64_with_the_same_draws[triton-torch.bfloat16]",
 )
 
 
@@ -26,7 +26,7 @@ def gpu_test_files() -> list[str]:
     """Those that choose a device, so that a new one needs no registering."""
     return [
         str(path.relative_to(ROOT))
-        for path in sorted(ROOT.glob("tests/test_*.py"))
+        for path in sorted(ROOT.glob("tests/**/test_*.py"))
         if re.search(r"\bDEVICE\b|\btorch\.cuda\b", path.read_text("utf-8"))
     ]
 

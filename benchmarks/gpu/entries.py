@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.contenders import PEERS, contender, timed_call
-from benchmarks.gpu.cores import Core, Seam
+from benchmarks.cores import Core, Seam
 from benchmarks.gpu.journal import Record, gist
 from benchmarks.gpu.rows import DTYPE, Row
-from benchmarks.racing import peak_bytes, seconds_per_call
+from benchmarks.racing import peak_bytes, sample, seconds_per_call
 from benchmarks.workloads import DEVICE, module_and_inputs
 
 TURNS = 7 if DEVICE == "cuda" else 1
@@ -25,14 +25,6 @@ _SPIN_CYCLES = 40_000_000  # about 20 ms, in which the host queues those calls
 class Entry(NamedTuple):
     call: Callable[[], Any]
     present: Tensor | None = None  # where a core's results count
-
-    def sample(self) -> list[float]:
-        """Values from all over the output, or the last input's gradient, to compare with a peer's."""
-        result = self.call()
-        result = result[-1] if isinstance(result, tuple) else result
-        values = (result if self.present is None else result.where(self.present[..., None], 0)).flatten()
-        chosen = torch.randint(len(values), (512,), generator=torch.Generator().manual_seed(0))
-        return values[chosen.to(DEVICE)].tolist()
 
 
 def build(row: Row, name: str) -> Entry:
@@ -92,12 +84,12 @@ def measure(entries: dict[Row, Entry | Record], row: Row, name: str) -> Record:
         entry = entries.pop(row, None) or build(row, name)
         if not isinstance(entry, Entry):
             return entry
-        sample, seconds = entry.sample(), _turns(row, entry.call)
+        values, seconds = sample(entry.call(), entry.present), _turns(row, entry.call)
         return {
             "status": "measured",
             "seconds": seconds,
             "peak_bytes": peak_bytes(entry.call),
-            "sample": sample,
+            "sample": values,
         }
     except Exception as error:
         return _failure(row, name, error)

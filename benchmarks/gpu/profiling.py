@@ -12,7 +12,7 @@ from benchmarks.contenders import contender
 from benchmarks.gpu.journal import Journal, gist
 from benchmarks.gpu.rows import DTYPE, MAIN_SHAPE, sized
 from benchmarks.racing import seconds_per_call
-from benchmarks.workloads import DEVICE, module_and_inputs
+from benchmarks.workloads import DEVICE, module_and_inputs, titled
 
 # Triton comes last, since a bad access would fail whatever follows.
 CONTENDERS = {"stock": "auto", "sdpa": "sdpa", "triton": "triton"}
@@ -40,7 +40,7 @@ def kernels(call: Callable[[], Any]) -> list[tuple[str, float]]:
 def main(journal: Journal) -> None:
     for name, backend in CONTENDERS.items():
         for trains in (False, True):
-            title = f"{name}, {'training' if trains else 'inference'}"
+            title = titled(name, trains)
             try:
                 block, inputs = module_and_inputs("block", sized(MAIN_SHAPE), DTYPE, backend=backend)
                 call = contender(name, block, inputs, trains)

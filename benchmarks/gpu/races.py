@@ -3,7 +3,6 @@
 No process holds two contenders, so one that crashes or hangs takes no other with it.
 """
 
-import math
 import re
 import sys
 import time
@@ -16,7 +15,7 @@ from typing import Any
 from benchmarks.gpu.entries import build_all, measure
 from benchmarks.gpu.journal import Journal, Record, gist
 from benchmarks.gpu.rows import Row, rows
-from benchmarks.racing import Worker
+from benchmarks.racing import Worker, agree
 
 COMPILERS_PER_WAVE = 24  # more than the cores, so that few idle while the slowest finishes
 TIMING_SECONDS_PER_ROW = 1.5
@@ -84,7 +83,7 @@ def cross_checked(results: dict[str, Record]) -> dict[str, Record]:
     for name, sample in samples.items():
         if expected is None:
             results[name] |= {"status": "failed", "note": f"no result from {REFERENCE} to check it by"}
-        elif not math.dist(sample, expected) <= TOLERANCE * math.hypot(*expected):
+        elif not agree(sample, expected, TOLERANCE):
             results[name] |= {"status": "failed", "note": f"its result differs from {REFERENCE}'s"}
     return results
 

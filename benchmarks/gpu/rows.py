@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.gpu.table import BACKENDS
-from benchmarks.workloads import DEVICE, SHAPES, Shape
+from benchmarks.workloads import DEVICE, SHAPES, Shape, titled
 
 DTYPE = torch.bfloat16
 OURS = tuple(f"ours, {backend}" for backend in BACKENDS)
@@ -41,7 +41,7 @@ class Row:
     targets: tuple[Target, ...]
 
     def __str__(self) -> str:
-        return f"{self.title}, {'training' if self.trains else 'inference'}"
+        return titled(self.title, self.trains)
 
     def contenders(self) -> list[str]:
         names = dict.fromkeys(name for target in self.targets for name in (*target.ours, *target.peers))

@@ -9,7 +9,7 @@ from benchmarks.gpu.journal import Journal, Record
 from benchmarks.report import markdown, milliseconds
 
 TROUBLE = ("failed", "overran", "interrupted", "not reached")
-BACKENDS = ("sdpa", "triton", "matmul", "xformers")
+BACKENDS = ("sdpa", "triton", "xformers")
 _SPEED_HEADER = ("gain", "over", *BACKENDS, "target", "verdict")
 _MOST_TROUBLES = 8  # of each kind. The journal has them all
 _WIDEST_CELL = 80

@@ -1,0 +1,100 @@
+"""Our stack against itself: with tokens absent, and with its fast routes turned off."""
+
+from functools import partial
+
+import pytest
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.contenders import contender
+from benchmarks.racing import race
+from benchmarks.report import Gain
+from benchmarks.workloads import DEVICE, SHAPES, both_modes, cpu_only, module_and_inputs, titled
+
+
+class Lora(nn.Module):
+    def __init__(self, base, rank=8):
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+class SwiGlu(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.widen, self.narrow = nn.Linear(dim, 6 * dim), nn.Linear(3 * dim, dim)
+
+    def forward(self, x):
+        gate, value = self.widen(x).chunk(2, -1)
+        return self.narrow(F.silu(gate) * value)
+
+
+def with_lora(model):
+    for layer in list(model.requires_grad_(False).modules()):
+        for name, part in list(layer.named_children()):
+            if name.endswith("_proj"):
+                setattr(layer, name, Lora(part))
+
+
+def with_swiglu(model):
+    for block in model.blocks:
+        block.feed_forward = SwiGlu(model.dim)
+
+
+def unfused(model):
+    """A sublayer with a hooked module runs module by module."""
+    for part in model.modules():
+        if isinstance(part, nn.LayerNorm):
+            part.register_forward_hook(lambda *_: None)
+
+
+def build(shape, trains, change=None, backend="auto", name="ours"):
+    model, inputs = module_and_inputs("stack", SHAPES[shape], backend=backend)
+    if change:
+        change(model)
+    return contender(name, model.to(DEVICE), inputs, trains)
+
+
+VARIANTS = {
+    "LoRA": {"change": with_lora},
+    "SwiGLU": {"change": with_swiglu},
+    "compiled": {"name": "ours, compiled"},
+}
+
+
+@both_modes
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_absent_tokens_are_skipped(benchmark, record, variant, trains):
+    shapes = {"ours": "soccer, three quarters absent", "ours, dense": "soccer"}
+    race(
+        benchmark,
+        {name: partial(build, shape, trains, **VARIANTS[variant]) for name, shape in shapes.items()},
+    )
+    record["row"] = titled(f"{shapes['ours']}, {variant}", trains)
+    record["gains"] = [Gain(["ours, dense"], 3, table="absent")]
+
+
+@cpu_only
+@both_modes
+def test_each_fast_route_pays(benchmark, record, trains):
+    routes = {
+        "`cpu`": (None, "cpu"),
+        "`cpu`, module by module": (unfused, "cpu"),
+        "`sdpa`": (None, "sdpa"),
+        "`sdpa`, module by module": (unfused, "sdpa"),
+    }
+    fused, modules, sdpa, sdpa_modules = routes
+    race(
+        benchmark,
+        {name: partial(build, "soccer", trains, *each) for name, each in routes.items()},
+        alike=routes,
+    )
+    record["row"] = titled("soccer, ablation", trains)
+    record["gains"] = [
+        Gain([rival], 1.1, f"ours is {ours}", ours, "ablations")
+        for ours, rival in ((fused, modules), (fused, sdpa), (modules, sdpa_modules))
+    ]
