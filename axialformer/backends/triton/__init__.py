@@ -1,0 +1,45 @@
+"""Our own fused kernels. Triton is imported at the first call, not with this module."""
+
+import importlib.util
+import os
+
+import torch
+from torch import Tensor
+
+from axialformer.dropout import Dropout
+from axialformer.plan.patterns import Pattern
+
+_INSTALLED = importlib.util.find_spec("triton") is not None
+
+
+def refusals(query: Tensor) -> list[str]:
+    reasons = []
+    if not _INSTALLED:
+        reasons.append("triton is not installed: pip install triton")
+    if query.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        reasons.append(f"it takes float32, float16 or bfloat16, got {query.dtype}")
+    if not 16 <= query.shape[-1] <= 128:
+        reasons.append(f"it takes head sizes from 16 to 128, got {query.shape[-1]}")
+    return reasons + _device_refusals(query.device)
+
+
+def _device_refusals(device: torch.device) -> list[str]:
+    if device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            return []
+        return ["CPU tensors need Triton's interpreter: set TRITON_INTERPRET=1 before Python starts"]
+    if device.type != "cuda" or torch.version.hip is not None:
+        return [f"it needs an NVIDIA GPU, got {'an AMD one' if device.type == 'cuda' else device.type}"]
+    card = torch.cuda.get_device_properties(device)
+    return (
+        [] if card.major >= 8 else [f"it needs compute capability 8.0 or more, got {card.major}.{card.minor}"]
+    )
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Tensor:
+    from axialformer.backends.triton.ops import attention
+
+    queries, keys, first, end, bias = pattern
+    rate, seed = (0.0, None) if dropout is None else dropout
+    tensors = query, key, value, bias, queries.rows, keys.rows, first, end, seed
+    return attention(*tensors, rate, queries.gaps, keys.gaps, keys.shared)[0]

@@ -1,0 +1,36 @@
+"""How the work is cut up: pure functions of the sizes, with no autotuning."""
+
+from typing import NamedTuple
+
+# Enough programs to give each multiprocessor of a large GPU several.
+BUSY_PROGRAMS = 1024
+# A shorter share of a loop would not pay for writing out its partial sum.
+MIN_STEPS_PER_SPLIT = 4
+
+
+class Tiles(NamedTuple):
+    """A program of ``warps`` holds ``own`` positions of one axis and walks the other by ``walked``."""
+
+    own: int
+    walked: int
+    warps: int
+
+
+def register_pressure(head_dim: int, *, half: bool, aligned: bool, bias_bytes: int, dropout: bool) -> int:
+    """Rank inputs by the registers that a tile of them takes, from 0 up. Set from the compiler's counts."""
+    width = 0 if head_dim <= 32 else 1 if head_dim <= 64 else 3 if bias_bytes else 2
+    return width + (bias_bytes > 0 or dropout) + (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
+
+
+def choose_tiles(own: int, walked: int, pressure: int) -> Tiles:
+    """Return the tiles that fit axes of these lengths, as large as they can be without spilling."""
+    if pressure >= 4:
+        return Tiles(16, 16, 4 if pressure == 4 else 8)
+    if own > 32 and pressure <= 1:
+        return Tiles(64, 64 if walked > 32 and pressure == 0 else 32, 4)
+    return Tiles(32 if own > 16 else 16, 32 if max(own, walked) > 16 else 16, 2 if pressure <= 1 else 4)
+
+
+def choose_splits(programs: int, steps: int) -> int:
+    """Say how many programs share a loop of ``steps``, when ``programs`` alone would leave the GPU idle."""
+    return max(1, min(BUSY_PROGRAMS // programs, steps // MIN_STEPS_PER_SPLIT))
