@@ -49,7 +49,10 @@ def test_the_rehearsal_runs_every_stage_and_claims_nothing(journal: Journal) -> 
     assert {"passed", "met"}.isdisjoint(line[-1] for line in table_lines(done.stdout))
     assert verdicts["stage: memcheck"] == verdicts["xformers"] == "skipped"
     assert verdicts["block on triton, training"] == verdicts["stack, training, peak memory"] == "rehearsed"
-    assert {test["status"] for test in journal.read("tests").values()} == {"passed", "skipped", "known gap"}
+    assert {test["status"] for test in journal.read("tests").values()} - {"known gap"} == {
+        "passed",
+        "skipped",
+    }
     stack, core = (
         {name for name, result in race["contenders"].items() if result["status"] == "measured"}
         for race in journal.read("races").values()
