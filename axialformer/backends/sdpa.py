@@ -1,36 +1,35 @@
-"""PyTorch's fused attention, on strided views."""
+"""PyTorch's fused attention."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from axialformer.backends import tiling
-from axialformer.backends.folding import attend_folded, opened
-from axialformer.backends.precision import in_float32
-from axialformer.pattern import Pattern
+from axialformer.backends import stock
+from axialformer.backends.stock.whole import KERNELS
+from axialformer.dropout import Dropout
+from axialformer.plan.modes import is_eager, is_exporting
+from axialformer.plan.patterns import Pattern
+
+_VECTOR = 16  # floats in the widest register
 
 
-def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
+def refusals(query: Tensor) -> list[str]:
     return []
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Tensor:
     # With dropout, the CPU kernel stores the whole attention matrix.
-    if pattern.first is not None or (dropout > 0 and query.is_cpu):
-        return tiling.attend("sdpa", query, key, value, pattern, dropout)
-    return _attend_whole(query, key, value, pattern, dropout)
+    return stock.attend("sdpa", query, key, value, pattern, dropout, kernel_drops=not query.is_cpu)
 
 
-@tiling.kernel("sdpa")
-def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    if query.is_cpu and query.itemsize < 4 and query.requires_grad:  # half precision slows backward threefold
-        return in_float32(_attend_whole, query, key, value, pattern, dropout)
-    # Always additive and in the queries' dtype: cuDNN mishandles boolean and float32 masks.
-    mask = pattern.additive(key.shape[2], query.dtype)
-    if mask is not None and (not query.is_cpu or torch.compiler.is_compiling()):
-        mask = opened(mask).expand(-1, -1, -1, -1, key.shape[2]).contiguous()
+def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+    if mask is None and query.is_cpu and not is_exporting():
+        # With no mask and few keys, the CPU kernel gives 0 for a row of NaN logits. Any mask cures that.
+        if is_eager(query):
+            result = F.scaled_dot_product_attention(query, key, value, None, rate)
+            if key.shape[2] >= _VECTOR or result[..., 0].all():
+                return result
+        mask = query.new_zeros(1, 1, 1, key.shape[2])
+    return F.scaled_dot_product_attention(query, key, value, mask, rate)
 
-    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        return F.scaled_dot_product_attention(query, key, value, mask, dropout)
 
-    return attend_folded(kernel, query, key, value, mask)
+KERNELS["sdpa"] = _kernel

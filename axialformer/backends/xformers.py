@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from axialformer.backends import tiling
-from axialformer.backends.folding import attend_folded, opened
-from axialformer.pattern import Pattern
+from axialformer.backends import stock
+from axialformer.backends.stock.whole import KERNELS
+from axialformer.dropout import Dropout
+from axialformer.plan.patterns import Pattern
 
 _ALIGNMENT = 8  # of the bias's strides
 
@@ -33,7 +34,7 @@ def _install_problems() -> tuple[str, ...]:
     return ()
 
 
-def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
+def refusals(query: Tensor) -> list[str]:
     reasons = list(_install_problems())
     if not runs_on(query.device):
         reasons.append(f"it needs CUDA tensors, got {query.device}")
@@ -45,23 +46,16 @@ def refusals(query: Tensor, pattern: Pattern, dropout: float) -> list[str]:
     return reasons
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    if pattern.first is not None:
-        return tiling.attend("xformers", query, key, value, pattern, dropout)
-    return _attend_whole(query, key, value, pattern, dropout)
+def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Tensor:
+    return stock.attend("xformers", query, key, value, pattern, dropout)
 
 
-@tiling.kernel("xformers")
-def _attend_whole(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    keys = key.shape[2]
+def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+    if mask is not None:
+        keys = key.shape[2]
+        mask = F.pad(mask, (0, -keys % _ALIGNMENT)).contiguous()[..., :keys].expand(*query.shape[:3], keys)
+    inputs = [each.transpose(1, 2) for each in (query, key, value)]
+    return _operators().memory_efficient_attention(*inputs, attn_bias=mask, p=rate).transpose(1, 2)
 
-    def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        if mask is not None:
-            padded = F.pad(opened(mask).expand(-1, -1, -1, keys), (0, -keys % _ALIGNMENT)).contiguous()
-            mask = padded[..., :keys].expand(*query.shape[:3], keys)
-            if mask.requires_grad and not query.requires_grad:  # or xformers drops the bias's gradient
-                query = query.detach().requires_grad_()
-        inputs = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-        return _operators().memory_efficient_attention(*inputs, attn_bias=mask, p=dropout).transpose(1, 2)
 
-    return attend_folded(kernel, query, key, value, pattern.additive(keys, query.dtype))
+KERNELS["xformers"] = _kernel

@@ -1,0 +1,76 @@
+"""From rows to ``(batch, group, length, heads, head_dim)`` sequences, and back."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from axialformer.plan.patterns import GAP, Pattern, Sequences
+
+
+def arrange(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> list[Tensor]:
+    """Gaps hold 0, except among the keys and values of a grid. Shared axes may have size 1."""
+    queries, keys = pattern[:2]
+    [query] = _arranged([query], queries)
+    return [_cleared(query, queries) if queries.grid else query, *_arranged([key, value], keys)]
+
+
+def _cleared(tensor: Tensor, sequences: Sequences) -> Tensor:
+    return tensor.masked_fill((sequences.rows == GAP)[..., None, None], 0) if sequences.gaps else tensor
+
+
+def _arranged(matrices: list[Tensor], sequences: Sequences) -> list[Tensor]:
+    rows = sequences.rows
+    if sequences.grid:
+        batch, groups, length = sequences.grid
+        if sequences.interleaved:
+            views = [torch.unflatten(each, 0, (batch, length, groups)).transpose(1, 2) for each in matrices]
+        else:
+            views = [torch.unflatten(each, 0, sequences.grid) for each in matrices]
+        return [each.expand(-1, -1, rows.shape[2], -1, -1) for each in views] if sequences.shared else views
+    if sequences.shared or not matrices[0].requires_grad:
+        rows = rows[:, :1] if sequences.shared and rows.stride(1) == 0 else rows
+        flat = [F.pad(each, (0, 0, 0, 0, 1, 0)).index_select(0, rows.flatten() - GAP) for each in matrices]
+    else:  # a gather's gradient would add every gap into one row
+        places, size = _places(rows, matrices[0].shape[0]), (rows.numel() + 1, *matrices[0].shape[1:])
+        flat = [each.new_zeros(size).index_put((places,), each)[:-1] for each in matrices]
+    return [torch.unflatten(each, 0, rows.shape) for each in flat]
+
+
+def restore(mixed: Tensor, queries: Sequences, count: int) -> Tensor:
+    if queries.grid:
+        mixed = _cleared(mixed, queries)
+        return (mixed.transpose(1, 2) if queries.interleaved else mixed).flatten(0, 2)
+    return mixed.flatten(0, 2).index_select(0, _places(queries.rows, count))
+
+
+def _places(rows: Tensor, count: int) -> Tensor:
+    """Where each row stands in the flattened table, or one past its end."""
+    places = torch.arange(rows.numel(), device=rows.device)
+    return rows.new_full((count + 1,), rows.numel()).scatter(0, rows.flatten() - GAP, places)[1:]
+
+
+def trim(pattern: Pattern) -> Pattern:
+    """Drop empty sequences, close the gaps in the rest and cut them to the longest. The host waits once."""
+    queries, keys, first, end, bias = pattern
+    keys_move = not (keys.grid or keys.shared)
+    # A bias would be copied for each sequence, and windows on keys that stay put would drift apart.
+    if queries.grid or bias is not None or (first is not None and not keys_move):
+        return pattern
+    asking, held = queries.rows != GAP, keys.rows != GAP
+    lengths, before = asking.sum(2), F.pad(held.cumsum(2), (1, 0))
+    sizes = torch.stack([lengths.count_nonzero(), lengths.amax(), before[..., -1].amax()])
+    sequences, most_queries, most_keys = sizes.clamp(min=1).tolist()
+    live = lengths.flatten().nonzero_static(size=sequences, fill_value=0)
+
+    def closed(table: Tensor, present: Tensor, length: int) -> Tensor:
+        moved = table.new_full((*table.shape[:2], length + 1), GAP)
+        moved = moved.scatter_(2, present.cumsum(2) * present, table)[..., 1:]
+        return moved.flatten(0, 1)[live] if keys_move else moved
+
+    if first is not None and end is not None:
+        first, end = (
+            closed(before.gather(2, each.expand_as(asking)), asking, most_queries) for each in (first, end)
+        )
+    if keys_move:
+        keys = Sequences(closed(keys.rows, held, most_keys), gaps=True)
+    return Pattern(Sequences(closed(queries.rows, asking, most_queries), gaps=True), keys, first, end)
