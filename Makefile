@@ -18,10 +18,10 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	$(RUN) mypy
 
 kernels: $(VENV)/has-test
-	env -u TRITON_INTERPRET $(RUN) tests.compile_kernels
+	env -u TRITON_INTERPRET $(RUN) tests.support.compile_kernels
 
 kernels-oldest: $(VENV)/has-test $(VENV)/triton-3.6.0
-	env -u TRITON_INTERPRET PYTHONPATH=$(VENV)/triton-3.6.0 $(RUN) tests.compile_kernels
+	env -u TRITON_INTERPRET PYTHONPATH=$(VENV)/triton-3.6.0 $(RUN) tests.support.compile_kernels
 
 gpu: $(VENV)/has-test
 	$(RUN) benchmarks.gpu

@@ -4,7 +4,7 @@ from axialformer.blocks import AxialBlock, AxialTransformer
 from axialformer.cross_attention import CrossAttention
 from axialformer.encodings import RotaryTime, TimestampEncoding
 from axialformer.self_attention import SpatialAttention, TemporalAttention
-from axialformer.state import StreamState
+from axialformer.stream.state import StreamState
 from axialformer.tables import Grid, collate, to_grid
 from axialformer.windows import CAUSAL, Window
 

@@ -1,34 +1,35 @@
 """Norms and residuals around the attention layers: the block, and a stack of them."""
 
+import math
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint as checkpointed
 
-from axialformer.activation import GELU
 from axialformer.attention import Attention
-from axialformer.checks import check_dropout, check_optional, check_sizes
 from axialformer.cross_attention import CrossAttention
-from axialformer.dropout import drop
 from axialformer.encodings import RotaryTime
-from axialformer.layout import Layout, TokenFunction
-from axialformer.plain import is_hooked, is_plain
-from axialformer.recompute import Recomputer
-from axialformer.scene import Scene
+from axialformer.plain import is_plain
+from axialformer.plan.call import Plan
+from axialformer.plan.checks import check_dropout, check_optional, check_sizes
+from axialformer.plan.clocks import Reach
+from axialformer.plan.inputs import Inputs
+from axialformer.recompute import recomputed
 from axialformer.self_attention import SpatialAttention, TemporalAttention
-from axialformer.state import StreamState
-from axialformer.streaming import Step
+from axialformer.stream.state import StreamState
+from axialformer.stream.step import check_streams, step
+from axialformer.sublayer import Residual, Rows, Scope, feed_forward, normed
 from axialformer.windows import Window
 
 # Each attention part of a block, in order: our class for it, and the keywords of its forward.
 _ATTENTION_PARTS: dict[str, tuple[type[Attention], tuple[str, ...]]] = {
     "temporal": (TemporalAttention, ("mask", "key_mask", "times")),
     "spatial": (SpatialAttention, ("mask", "key_mask", "pair_bias")),
-    "cross": (CrossAttention, ("mask", "context_mask", "times", "context_times")),
+    "cross": (CrossAttention, ("context", "mask", "context_mask", "times", "context_times")),
 }
+_PLACES = 8  # in a block, for dropout: each part's weights, and its output
 
 
 class _Model(nn.Module):
@@ -39,15 +40,12 @@ class _Model(nn.Module):
     def _blocks(self) -> Sequence["AxialBlock"]:
         raise NotImplementedError
 
-    def _parts(self) -> Iterable[nn.Module]:
-        raise NotImplementedError
-
-    def _bind(self, scene: Scene, step: Step | None) -> TokenFunction:
+    def _run(self, rows: Rows) -> Tensor:
         raise NotImplementedError
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | Rows,
         context: Tensor | None = None,
         *,
         mask: Tensor | None = None,
@@ -56,6 +54,7 @@ class _Model(nn.Module):
         context_mask: Tensor | None = None,
         context_times: Tensor | None = None,
         pair_bias: Tensor | None = None,
+        scope: Scope | None = None,
     ) -> Tensor:
         """Return a tensor like ``x``, with 0 at absent tokens.
 
@@ -69,20 +68,11 @@ class _Model(nn.Module):
             context_times: ``(batch, length)``, on the same clock, in any order.
             pair_bias: 5-D, broadcasts to ``(batch, time, heads, agents, agents)``.
         """
-        scene = Scene(
-            x,
-            self.dim,
-            self._parts(),
-            context,
-            may_pack=True,
-            mask=mask,
-            key_mask=key_mask,
-            times=times,
-            context_mask=context_mask,
-            context_times=context_times,
-            pair_bias=pair_bias,
-        )
-        return self._run(x, scene, None)
+        if isinstance(x, Rows):
+            return self._run(x)
+        inputs = Inputs(context, mask, key_mask, times, context_mask, context_times, pair_bias)
+        plan = self._plan(x, inputs.checked(x, self.dim), scope)
+        return plan.packing.unpack(self._run(Rows(plan.packing.pack(x), plan)))
 
     def step(
         self,
@@ -100,49 +90,43 @@ class _Model(nn.Module):
         """Continue a stream, and return what one causal pass gives for the new frames, with the next state.
 
         The arguments are those of :meth:`forward`, but ``x`` and ``context`` hold only what is new.
-        In eval mode nothing is recorded for autograd. In train mode, gradients flow back through the state.
+        In train mode, gradients flow back through the state. In eval mode they reach this step alone, and
+        only if one of its inputs needs them.
 
         Args:
             state: What the last step returned, or None to start.
         """
         if isinstance(context, StreamState) or isinstance(state, Tensor):
             raise TypeError("state must be the second argument: step(x, state, context)")
-        scene = Scene(
-            x,
-            self.dim,
-            self._parts(),
-            context,
-            may_pack=False,
-            mask=mask,
-            key_mask=key_mask,
-            times=times,
-            context_mask=context_mask,
-            context_times=context_times,
-            pair_bias=pair_bias,
-        )
-        parts = [
-            part for block in self._blocks() for part in (block.temporal, block.cross) if part is not None
-        ]
-        records = self.training and torch.is_grad_enabled()
-        with nullcontext() if records else torch.inference_mode():
-            step = Step(scene, state, parts)
-            y = self._run(x, scene, step)
-        return y if records else y.clone(), step.state()  # the copy is an ordinary tensor
+        inputs = Inputs(context, mask, key_mask, times, context_mask, context_times, pair_bias)
+        layers = [layer for block in self._blocks() for layer in block._streamed(block is self)]
+        # A subclass's forward may take other arguments, and then has a step of its own around this one.
+        forward = self._call_impl if type(self).forward is _Model.forward else partial(_Model.forward, self)
+        return step(forward, layers, self.training, x, state, inputs.checked(x, self.dim))
 
-    def _run(self, x: Tensor, scene: Scene, step: Step | None) -> Tensor:
-        if scene.context is not None and all(block.cross is None for block in self._blocks()):
+    def _plan(self, x: Tensor, inputs: Inputs, scope: Scope | None) -> Plan:
+        blocks = self._blocks()
+        parts = [(name, part) for block in blocks for name, part in block._attention_parts()]
+        names = {name for name, _ in parts}
+        if inputs.context is not None and "cross" not in names:
             raise ValueError(
                 "context was given, but nothing here cross-attends: set context_dim, or a block's cross"
             )
-        if scene.pair_bias is not None and all(block.spatial is None for block in self._blocks()):
+        if inputs.pair_bias is not None and "spatial" not in names:
             raise ValueError("pair_bias was given, but nothing here has spatial attention")
-        return scene.layout.leave(self._bind(scene, step)(scene.layout.enter(x)))
+        ours = [*blocks, *(part for _, part in parts if isinstance(part, Attention))]
+        return Plan(x, inputs, ours, None if scope is None else scope.cache)
 
 
-def _in_turn(functions: Sequence[TokenFunction], tokens: Tensor) -> Tensor:
-    for function in functions:
-        tokens = function(tokens)
-    return tokens
+def _on_grid(module: nn.Module, names: Iterable[str], plan: Plan, scope: Scope, tokens: Tensor) -> Tensor:
+    """Call a hooked or foreign module as a user would: on the grid, with 0 at absent tokens."""
+    given = plan.inputs._asdict()
+    keywords: dict[str, Any] = {name: given[name] for name in names if given[name] is not None}
+    context = (keywords.pop("context", None),) if "context" in names else ()
+    if scope.cache is not None or scope.future != math.inf:
+        keywords["scope"] = scope
+    call = module if plan.cache is None else module._call_impl  # a step runs hooks, but no compiled graph
+    return plan.packing.pack(call(plan.packing.unpack(tokens), *context, **keywords))
 
 
 class AxialBlock(_Model):
@@ -200,42 +184,70 @@ class AxialBlock(_Model):
             setattr(self, f"{name}_norm", None if part is None else nn.LayerNorm(dim))
             setattr(self, name, part)
 
-    def _blocks(self) -> Sequence["AxialBlock"]:
-        return (self,)
-
-    def _parts(self) -> Iterable[nn.Module]:
-        return self.children()
-
-    def _residual(
-        self, layout: Layout, norm: nn.Module, function: TokenFunction, tokens: Tensor, *, cheap: bool = False
-    ) -> Tensor:
-        """A ``cheap`` branch may be run again in backward, instead of being stored."""
-
-        def branch(x: Tensor) -> Tensor:
-            return function(norm(x) if self.norm_first else x)
-
-        update = (layout.recomputed(branch) if cheap else branch)(tokens)
-        result = layout.added(tokens, drop(update, self.dropout if self.training else 0.0))
-        return result if self.norm_first else norm(result)
-
-    def _bind(self, scene: Scene, step: Step | None) -> TokenFunction:
-        sublayers: list[TokenFunction] = []
-        for name, (kind, keywords) in _ATTENTION_PARTS.items():
+    def _run(self, rows: Rows) -> Tensor:
+        tokens, plan = rows.tokens, rows.plan
+        for number, name in enumerate((*_ATTENTION_PARTS, "feed_forward")):
             part = getattr(self, name)
             if part is None:
                 continue
-            wrap = partial(self._residual, scene.layout, getattr(self, f"{name}_norm"))
-            if step is not None and name != "spatial":
-                sublayers.append(step.bind(part, wrap))
-            elif type(part) is kind and not is_hooked(part):
-                sublayers.append(part._bind(scene, wrap))
+            norm, place = getattr(self, f"{name}_norm"), rows.place + 2 * number
+            residual = Residual(norm if self.norm_first else None, plan.dropout(self, place + 1))
+            inner = Rows(tokens, plan, place, residual, self._future() if name == "cross" else math.inf)
+            if name == "feed_forward":
+                tokens = feed_forward(part, inner)
+            elif is_plain(part, _ATTENTION_PARTS[name][0]):
+                tokens = part(inner)
             else:
-                context = (scene.context,) if name == "cross" else ()
-                sublayers.append(partial(wrap, scene.public_call(part, context, keywords)))
-        if (feed_forward := self.feed_forward) is not None:
-            sublayer = partial(self._residual, scene.layout, self.feed_forward_norm, feed_forward, cheap=True)
-            sublayers.append(scene.layout.tokenwise(sublayer))
-        return partial(_in_turn, sublayers)
+                scope = Scope(None if name == "spatial" else plan.cache, inner.future)
+                tokens = inner.through(partial(_on_grid, part, _ATTENTION_PARTS[name][1], plan, scope))
+            if not self.norm_first:
+                tokens = normed(plan, norm, tokens)
+        return tokens
+
+    def _blocks(self) -> Sequence["AxialBlock"]:
+        return (self,)
+
+    def _attention_parts(self) -> list[tuple[str, Any]]:
+        parts = [(name, getattr(self, name)) for name in _ATTENTION_PARTS]
+        return [(name, part) for name, part in parts if part is not None]
+
+    def _future(self) -> float:
+        """The temporal part's limit on the future, if the cross part has no window of its own to set one."""
+        temporal, cross = self.temporal, self.cross
+        if temporal is None or cross is None:
+            return math.inf
+        unlimited = [layer for layer in _layers(cross, CrossAttention) if layer.window is None]
+        windows = [layer.window for layer in _layers(temporal, TemporalAttention)] if unlimited else []
+        future = max([math.inf if window is None else window.future for window in windows] or [math.inf])
+        if future != math.inf and type(cross).forward is not CrossAttention.forward:
+            raise ValueError(
+                f"cross is a {type(cross).__name__} whose CrossAttention has no window, in a block that limits the "
+                f"future. Give it window=Window(future={future}) for events, or window=Window() for a map"
+            )
+        return future
+
+    def _streamed(self, outermost: bool) -> list[tuple[Attention, Reach | None]]:
+        """The layers that remember, with their windows."""
+        parts = [(name, part) for name, part in self._attention_parts() if name != "spatial"]
+        owners = [(part, _ATTENTION_PARTS[name][0]) for name, part in parts] + [(self, AxialBlock)] * (
+            not outermost
+        )
+        for part, kind in owners:
+            if type(part).forward is not kind.forward:
+                raise TypeError(
+                    f"cannot stream: {type(part).__name__} has its own forward, which step cannot follow"
+                )
+        layers = [
+            (part, part._reach(self._future() if name == "cross" else math.inf)) for name, part in parts
+        ]
+        for part, reach in layers:
+            check_streams(part, reach, isinstance(part, CrossAttention))
+        return layers
+
+
+def _layers(part: nn.Module, kind: type[Attention]) -> list[Attention]:
+    """The part itself if it is of this kind, and else those within it."""
+    return [part] if isinstance(part, kind) else [each for each in part.modules() if isinstance(each, kind)]
 
 
 class AxialTransformer(_Model):
@@ -310,7 +322,7 @@ class AxialTransformer(_Model):
                 temporal=temporal,
                 spatial=spatial,
                 cross=cross,
-                feed_forward=nn.Sequential(nn.Linear(dim, hidden), GELU(), nn.Linear(hidden, dim)),
+                feed_forward=nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim)),
                 norm_first=norm_first,
                 dropout=dropout,
             )
@@ -320,32 +332,31 @@ class AxialTransformer(_Model):
         self.blocks = nn.ModuleList(block() for _ in range(depth))
         self.norm = nn.LayerNorm(dim) if norm_first else nn.Identity()
 
+    def _run(self, rows: Rows) -> Tensor:
+        tokens, plan = rows.tokens, rows.plan
+        for number, block in enumerate(self._blocks()):
+            run = partial(_through_block, block, plan, number * _PLACES)
+            if self.checkpoint and plan.cache is None and torch.is_grad_enabled():
+                _prepare(block, plan)
+                tokens = recomputed(block, run, tokens, plan)
+            else:
+                tokens = run(tokens)
+        return normed(plan, self.norm, tokens)
+
     def _blocks(self) -> Sequence[AxialBlock]:
         return list(self.blocks)  # type: ignore[arg-type]
 
-    def _parts(self) -> Iterable[nn.Module]:
-        return self.blocks, self.norm
 
-    def _bind(self, scene: Scene, step: Step | None) -> TokenFunction:
-        functions = []
-        for block in self._blocks():
-            if step is not None and type(block).forward is not AxialBlock.forward:
-                raise TypeError(
-                    f"cannot stream: {type(block).__name__} has its own forward, which step would skip"
-                )
-            if step is not None or (type(block) is AxialBlock and not is_hooked(block)):
-                function = block._bind(scene, step)
-            else:
-                parts = [name for name in _ATTENTION_PARTS if getattr(block, name) is not None]
-                keywords = ["mask", *(keyword for name in parts for keyword in _ATTENTION_PARTS[name][1])]
-                function = scene.public_call(block, (scene.context,) if "cross" in parts else (), keywords)
-            if self.checkpoint and step is None and torch.is_grad_enabled():
-                # A compiled graph holds its weights, and a hook may be what provides them.
-                rewinds = not torch.compiler.is_compiling() and is_plain(block)
-                function = partial(
-                    Recomputer([block]) if rewinds else partial(checkpointed, use_reentrant=False), function
-                )
-            functions.append(function)
-        # With no graph to record, a layout can normalise in place.
-        norm = self.norm if torch.is_grad_enabled() else scene.layout.tokenwise(self.norm)
-        return partial(_in_turn, [*functions, norm])
+def _through_block(block: AxialBlock, plan: Plan, place: int, tokens: Tensor) -> Tensor:
+    if is_plain(block, AxialBlock):
+        return block(Rows(tokens, plan, place))
+    names = ["mask", *(each for name, _ in block._attention_parts() for each in _ATTENTION_PARTS[name][1])]
+    return _on_grid(block, names, plan, Scope(plan.cache), tokens)
+
+
+def _prepare(block: AxialBlock, plan: Plan) -> None:
+    """Fill in the plan beforehand, so that a block does the same work both times that it runs."""
+    if is_plain(block, AxialBlock):
+        for name, part in block._attention_parts():
+            if is_plain(part, _ATTENTION_PARTS[name][0]):
+                part._prepare(plan, block._future() if name == "cross" else math.inf)

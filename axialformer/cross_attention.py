@@ -1,20 +1,21 @@
 """Attention from the tokens to a context."""
 
-from collections.abc import Sequence
-from functools import partial
+import math
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from axialformer import absorbed
-from axialformer.attention import Attention, Wrapper
-from axialformer.checks import check_sizes
+from axialformer.attention import Attention, Source
 from axialformer.encodings import RotaryTime
-from axialformer.layout import TokenFunction
-from axialformer.readings import Context, Keys, Reading, key_readings, prepared_context
-from axialformer.scene import Scene
-from axialformer.windows import Window, limiting
+from axialformer.plan.call import Plan
+from axialformer.plan.checks import check_sizes
+from axialformer.plan.context import Context, prepared_context
+from axialformer.plan.inputs import Inputs
+from axialformer.plan.readings import other_reading
+from axialformer.stream.recall import recall_context
+from axialformer.sublayer import Rows, Scope, check_like_weights
+from axialformer.windows import Window
 
 
 class CrossAttention(Attention):
@@ -54,13 +55,14 @@ class CrossAttention(Attention):
 
     def forward(
         self,
-        x: Tensor,
-        context: Tensor,
+        x: Tensor | Rows,
+        context: Tensor | None = None,
         *,
         mask: Tensor | None = None,
         context_mask: Tensor | None = None,
         times: Tensor | None = None,
         context_times: Tensor | None = None,
+        scope: Scope | None = None,
     ) -> Tensor:
         """Return a tensor like ``x``: 0 at absent tokens and at those with nothing to read.
 
@@ -73,101 +75,66 @@ class CrossAttention(Attention):
             context_times: ``(batch, length)``, on the same clock, in any order. A window or rotary
                 needs it, unless the window is ``Window()``, which lets the context be timeless.
         """
-        scene = self._scene(
-            x, context, mask=mask, context_mask=context_mask, times=times, context_times=context_times
-        )
-        return self._run(x, scene)
+        return self._call(x, Inputs(context, mask, None, times, context_mask, context_times), scope)
 
     def attention_weights(
         self,
         x: Tensor,
-        context: Tensor,
+        context: Tensor | None = None,
         *,
         mask: Tensor | None = None,
         context_mask: Tensor | None = None,
         times: Tensor | None = None,
         context_times: Tensor | None = None,
+        scope: Scope | None = None,
     ) -> Tensor:
         """Return ``(batch, agents, heads, time, length)`` weights before dropout."""
-        scene = self._scene(
-            x,
-            context,
-            whole=True,
-            mask=mask,
-            context_mask=context_mask,
-            times=times,
-            context_times=context_times,
-        )
-        prepared = self._context(scene, scene.checked_context(self.context_dim))
-        (reading,) = self._readings(scene, prepared.keys, self._rotates(scene))
-        query = self._query(scene.layout.enter(x), reading)
-        weights = self._weights(query, self._keys(prepared)[0], reading)
-        weights = reading.slab.ungrouped(weights.transpose(2, 3)).permute(0, 2, 3, 1, 4)
-        if prepared.order is None:
-            return weights
-        return weights.take_along_dim(prepared.order.argsort(1)[:, None, None, None], 4)
+        return self._weights(x, Inputs(context, mask, None, times, context_mask, context_times), scope)
 
-    def _rotates(self, scene: Scene) -> bool:
-        if self.rotary is None:
-            return False
-        timeless = scene.context_times is None and self.window is not None and limiting(self.window) is None
-        return not timeless
+    def _inward(self) -> tuple[nn.Module, int]:
+        return self.q_proj, 1
 
-    def _context(self, scene: Scene, features: Tensor) -> Context:
-        rotates = self._rotates(scene)
-        key = (*self._plan_key("context", rotates), self.context_dim)
-        return scene.once(key, prepared_context, scene, features, limiting(self.window), rotates)
-
-    def _readings(self, scene: Scene, keys: Keys, rotates: bool) -> list[Reading]:
-        key = self._plan_key("cross", rotates)
-        return scene.once(key, key_readings, scene, keys, limiting(self.window), rotates)
-
-    def _query(self, tokens: Tensor, reading: Reading) -> Tensor:
-        query = torch.unflatten(reading.slab.grouped(self.q_proj(tokens)), -1, (self.num_heads, -1))
-        return self._rotated(query, reading.times)
-
-    def _keys(self, context: Context) -> tuple[Tensor, Tensor]:
-        key, value = self._heads(self.kv_proj(context.features).transpose(1, 2), 2).unbind(-2)
-        return self._rotated(key, None if context.times is None else context.times[:, None]), value
-
-    def _attend(self, reading: Reading, keys_and_values: Sequence[Tensor], tokens: Tensor) -> Tensor:
-        key, value = keys_and_values
-        return self._read(self._query(tokens, reading), key, value, reading)
-
-    def _attend_directly(self, reading: Reading, features: Tensor, tokens: Tensor) -> Tensor:
-        keys_and_values = self.kv_proj(features)
-        return self._read_directly(self.q_proj(tokens), keys_and_values, reading)
-
-    def _attend_absorbed(self, reading: Reading, items: Sequence[Tensor], tokens: Tensor) -> Tensor:
-        slab, bias = reading.slab, self.out_proj.bias
-        result = absorbed.attend(slab.grouped(tokens), items, bias, reading.pattern, self._dropout_now)
-        return self._zeroed(slab.ungrouped(result), reading)
-
-    def _bind(self, scene: Scene, wrap: Wrapper) -> TokenFunction:
-        context = self._context(scene, scene.checked_context(self.context_dim))
-        readings = self._readings(scene, context.keys, self._rotates(scene))
-        features, (axis, length, _, _) = context.features, context.keys
-        batch, time, agents = scene.shape
-        shared = scene.eager_precise and axis == "clip"
-        absorbs = shared and self._absorbs(scene, length)
-        one_per_clip = shared and features.shape[0] == batch
-        if one_per_clip and not absorbs and self._goes_direct(scene, readings[0], time * agents, length):
-            return partial(wrap, partial(self._attend_directly, readings[0], features))
-        partition, attend = scene.partition(axis), self._attend_absorbed if absorbs else self._attend
-
-        def on_all(tokens: Tensor) -> Tensor:
-            key, value = self._keys(context)
-            items = absorbed.items(key, value, self.q_proj, self.out_proj) if absorbs else (key, value)
-            shares = zip(*map(partition.share_out, items), strict=True)
-            reads = [partial(wrap, partial(attend, *each)) for each in zip(readings, shares, strict=True)]
-            return partition.joined(reads)(tokens)
-
-        return on_all
-
-    def _absorbs(self, scene: Scene, items: int) -> bool:
+    def _prepare(self, plan: Plan, future: float) -> tuple[Context, Source, Tensor | None]:
+        """Return the context, what the queries read, and how the keys are turned."""
+        reach = self._reach(future)
+        timeless = plan.inputs.context_times is None and self.window is not None and reach is None
+        rotates = self.rotary is not None and not timeless
+        key = (self.context_dim, rotates, *(reach or ()))
+        context = plan.once(("context", *key), prepared_context, plan, self.context_dim, reach, rotates)
+        key_rotation = None
+        if rotates:
+            key_rotation = plan.once(
+                ("context turns", *key, *self._rotation_key()), self._key_rotation, plan, context
+            )
+        if plan.cache is None:
+            reading = plan.once(("cross", *key), other_reading, plan, context.keys, context.clock, reach)
+            memory = None
+        else:
+            reading, memory = recall_context(plan, context, reach, rotates)
+            rotates = memory.ledger.rotated
         return (
-            absorbed.pays(scene.layout.count, scene.shape[0], items, self.num_heads, self.dim)
-            and self.backend == "auto"
-            and not self._rotates(scene)
-            and all(map(absorbed.can_absorb, (self.q_proj, self.out_proj)))
+            context,
+            Source(reading, self._frame_rotation(plan) if rotates else None, None, memory),
+            key_rotation,
         )
+
+    def _key_rotation(self, plan: Plan, context: Context) -> Tensor:
+        assert context.times is not None
+        rotation = self._rotation(plan, context.times, context.used, "context_times")
+        return rotation.unsqueeze(2).expand(*context.features.shape[:3], -1).flatten(0, 2).squeeze(1)
+
+    def _source(self, rows: Rows) -> Source:
+        context, source, rotation = self._prepare(rows.plan, rows.future)
+        memory, features = source.memory, context.features.flatten(0, 2)
+        # In training even no context is projected, so that every parameter gets a gradient.
+        if memory is not None and memory.pairs is not None and not (len(features) or torch.is_grad_enabled()):
+            return source._replace(pairs=memory.pairs)
+        check_like_weights("context", features, self.kv_proj)
+        projected = self.kv_proj(features)
+        if context.sound is not None:
+            projected = projected.where(context.sound.flatten(0, 2), math.nan)
+        pairs = self._heads(projected, 2)
+        if rotation is not None:
+            key, value = pairs.split(1, 2)
+            pairs = torch.cat((self._rotated(key, rotation), value), 2)
+        return source._replace(pairs=pairs if memory is None else memory.add(pairs))

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from axialformer.checks import check_clock, check_floating, check_sizes
-from axialformer.eager import is_eager_cpu
+from axialformer.plan.checks import check_clock, check_floating, check_sizes
+from axialformer.plan.clocks import in_range
+from axialformer.plan.modes import is_eager
 
 
 class _Sinusoids(nn.Module):
@@ -22,7 +23,6 @@ class _Sinusoids(nn.Module):
 
     def _phases(self, times: Tensor, dim: int) -> Tensor:
         """Return ``(..., dim / 2)`` angles in float64. Nothing is stored, so a cast cannot round them."""
-        check_clock("times", times)
         exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=times.device) / dim
         periods = self.min_period * (self.max_period / self.min_period) ** exponents
         times = times[..., None]
@@ -68,15 +68,8 @@ class TimestampEncoding(_Sinusoids):
 
     def forward(self, times: Tensor) -> Tensor:
         """Encode float32, float64 or integer ``times`` as ``(..., dim)``, in the module's dtype."""
-        phases = self._phases(times, self.dim)
-        dtype = self._like.dtype
-        if not is_eager_cpu(phases) or phases.requires_grad:
-            return torch.stack((phases.sin().to(dtype), phases.cos().to(dtype)), -1).flatten(-2)
-        encoded = phases.new_empty((*phases.shape, 2), dtype=dtype)
-        sin, cos = encoded.unbind(-1)
-        sin.copy_(phases.sin())  # rounds and interleaves in one pass
-        cos.copy_(phases.cos_())
-        return encoded.flatten(-2)
+        phases = self._phases(_checked(times), self.dim)
+        return _interleaved(phases.sin(), phases.cos(), self._like.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {super().extra_repr()}"
@@ -102,15 +95,36 @@ class RotaryTime(_Sinusoids):
         head_dim = x.shape[-1]
         if head_dim % 2:
             raise ValueError(f"x must have an even last axis, got shape {tuple(x.shape)}")
+        return rotate(x, self._turns(_checked(times), head_dim, x.dtype))
+
+    def _turns(self, times: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
+        """Return ``(..., head_dim)``: each pair's cosine and sine."""
         phases = self._phases(times, head_dim)
-        cos, sin = phases.cos().to(x.dtype), phases.sin().to(x.dtype)
-        pairs = x.unflatten(-1, (head_dim // 2, 2))
-        if is_eager_cpu(x) and _is_complex_layout(pairs):  # one pass instead of seven
-            return torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin)).flatten(-2)
-        real, imaginary = pairs.unbind(-1)
-        return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1).flatten(-2)
+        return _interleaved(phases.cos(), phases.sin(), dtype)
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    pairs, turns = x.unflatten(-1, (-1, 2)), turns.to(x.dtype).unflatten(-1, (-1, 2))
+    if is_eager(x) and _is_complex_layout(pairs):  # one pass instead of seven
+        return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(-2)
+    (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+    return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1).flatten(-2)
 
 
 def _is_complex_layout(pairs: Tensor) -> bool:
     *strides, last = pairs.stride()
     return pairs.itemsize >= 4 and last == 1 and math.gcd(pairs.storage_offset(), *strides) % 2 == 0
+
+
+def _checked(times: Tensor) -> Tensor:
+    check_clock("times", times)
+    return in_range(times)
+
+
+def _interleaved(even: Tensor, odd: Tensor, dtype: torch.dtype) -> Tensor:
+    if not is_eager(even) or even.requires_grad:
+        return torch.stack((even.to(dtype), odd.to(dtype)), -1).flatten(-2)
+    result = even.new_empty((*even.shape, 2), dtype=dtype)
+    for target, source in zip(result.unbind(-1), (even, odd), strict=True):
+        target.copy_(source)  # rounds and interleaves in one pass
+    return result.flatten(-2)

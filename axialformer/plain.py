@@ -3,18 +3,6 @@
 from torch import nn
 from torch.nn.modules import module as _registry
 
-# Stateless, and each treats every token alone.
-_TOKENWISE = frozenset(
-    (
-        *(nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Dropout, nn.Identity, nn.Sequential, nn.ModuleList),
-        *(nn.GELU, nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.Mish, nn.ELU, nn.Tanh, nn.Sigmoid),
-    )
-)
-
-
-def is_ours(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("axialformer.")
-
 
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling the module does more than its class's ``forward``. torch has no public way to ask."""
@@ -32,8 +20,6 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
-def is_plain(module: nn.Module) -> bool:
-    """Whether nobody could tell if the module and its children ran on a few tokens at a time."""
-    return all(
-        (type(part) in _TOKENWISE or is_ours(part)) and not is_hooked(part) for part in module.modules()
-    )
+def is_plain(module: object, kind: type[nn.Module]) -> bool:
+    """Whether it is exactly of this class, and unhooked."""
+    return type(module) is kind and not is_hooked(module)  # type: ignore[arg-type]

@@ -1,20 +1,18 @@
 """Attention among the tokens themselves: over time, or across agents."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import ClassVar
 
 from torch import Tensor, nn
 
-from axialformer.attention import Attention, Wrapper
+from axialformer.attention import Attention, Source
 from axialformer.encodings import RotaryTime
-from axialformer.layout import Axis, TokenFunction
-from axialformer.readings import Reading, self_readings
-from axialformer.scene import Scene
-from axialformer.windows import Window, limiting
-
-# Takes a stream's new keys and values, and returns them after the ones that it remembers.
-Remember = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+from axialformer.plan.call import Plan
+from axialformer.plan.inputs import Inputs, check_pair_bias
+from axialformer.plan.readings import self_reading
+from axialformer.plan.rows import Axis
+from axialformer.stream.recall import recall_frames
+from axialformer.sublayer import Rows, Scope
+from axialformer.windows import Window
 
 
 class SelfAttention(Attention):
@@ -25,41 +23,21 @@ class SelfAttention(Attention):
         self.qkv_proj = nn.Linear(self.dim, 3 * self.dim, bias=bias)
         self.out_proj = nn.Linear(self.dim, self.dim, bias=bias)
 
-    def _project(self, tokens: Tensor, reading: Reading) -> tuple[Tensor, Tensor, Tensor]:
-        heads = self._heads(reading.slab.grouped(self.qkv_proj(tokens)), 3)
-        if reading.times is None:
-            query, key, value = heads.unbind(-2)
-            return query, key, value
-        turning, value = heads.split_with_sizes((2, 1), -2)  # queries and keys share their phases
-        query, key = self._rotated(turning, reading.times.unsqueeze(-1)).unbind(-2)
-        return query, key, value.squeeze(-2)
+    def _inward(self) -> tuple[nn.Module, int]:
+        return self.qkv_proj, 3
 
-    def _attend(self, reading: Reading, tokens: Tensor, remember: Remember | None = None) -> Tensor:
-        query, key, value = self._project(tokens, reading)
-        if remember is not None:
-            key, value = remember(key, value)
-        return self._read(query, key, value, reading)
+    def _prepare(self, plan: Plan, future: float) -> Source:
+        axis, reach, bias = self._axis, self._reach(), plan.inputs.pair_bias
+        if axis == "agents" and bias is not None:
+            check_pair_bias(bias, plan.x, self.num_heads)
+        if axis == "time" and plan.cache is not None:
+            reading, memory = recall_frames(plan, reach)
+        else:
+            reading, memory = plan.once((axis, *(reach or ())), self_reading, plan, axis, reach), None
+        return Source(reading, None if self.rotary is None else self._frame_rotation(plan), None, memory)
 
-    def _readings(self, scene: Scene) -> list[Reading]:
-        if self._axis == "agents":
-            scene.check_pair_bias(self.num_heads)
-        axis, rotates = self._axis, self.rotary is not None
-        key = self._plan_key(axis, rotates)
-        return scene.once(key, self_readings, scene, axis, limiting(self.window), rotates)
-
-    def _bind(self, scene: Scene, wrap: Wrapper) -> TokenFunction:
-        readings = self._readings(scene)
-        length = scene.shape[1 if self._axis == "time" else 2]
-        if self._goes_direct(scene, readings[0], length, length):
-            return partial(wrap, lambda x: self._read_directly(self.qkv_proj(x), None, readings[0]))
-        reads = [partial(wrap, partial(self._attend, reading)) for reading in readings]
-        return scene.partition(self._axis).joined(reads)
-
-    def _self_weights(self, x: Tensor, **inputs: Tensor | None) -> Tensor:
-        scene = self._scene(x, None, whole=True, **inputs)
-        (reading,) = self._readings(scene)
-        query, key, _ = self._project(scene.layout.enter(x), reading)
-        return self._weights(query, key, reading)
+    def _source(self, rows: Rows) -> Source:
+        return self._prepare(rows.plan, rows.future)
 
 
 class TemporalAttention(SelfAttention):
@@ -72,7 +50,7 @@ class TemporalAttention(SelfAttention):
         rotary: Rotates queries and keys by their times.
         dropout: Share of attention weights dropped in training.
         bias: Whether the projections have a bias.
-        backend: ``"auto"``, ``"reference"``, ``"sdpa"``, ``"matmul"``, ``"xformers"`` or ``"triton"``.
+        backend: ``"auto"``, ``"reference"``, ``"cpu"``, ``"sdpa"``, ``"xformers"`` or ``"triton"``.
 
     Example:
         >>> layer = TemporalAttention(32, 4, window=Window(past=2.0, future=0))
@@ -98,11 +76,12 @@ class TemporalAttention(SelfAttention):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | Rows,
         *,
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         times: Tensor | None = None,
+        scope: Scope | None = None,
     ) -> Tensor:
         """Return a tensor like ``x``: 0 at absent tokens and at those with nothing to read.
 
@@ -112,7 +91,7 @@ class TemporalAttention(SelfAttention):
             key_mask: ``(batch, time, agents)``, bool. True: the token may be read.
             times: ``(batch, time)`` or ``(time,)``. By default, a frame's time is its index.
         """
-        return self._run(x, self._scene(x, mask=mask, key_mask=key_mask, times=times))
+        return self._call(x, Inputs(None, mask, key_mask, times), scope)
 
     def attention_weights(
         self,
@@ -121,9 +100,10 @@ class TemporalAttention(SelfAttention):
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         times: Tensor | None = None,
+        scope: Scope | None = None,
     ) -> Tensor:
         """Return ``(batch, agents, heads, time, time)`` weights before dropout, queries first."""
-        return self._self_weights(x, mask=mask, key_mask=key_mask, times=times)
+        return self._weights(x, Inputs(None, mask, key_mask, times), scope)
 
 
 class SpatialAttention(SelfAttention):
@@ -148,11 +128,12 @@ class SpatialAttention(SelfAttention):
 
     def forward(
         self,
-        x: Tensor,
+        x: Tensor | Rows,
         *,
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         pair_bias: Tensor | None = None,
+        scope: Scope | None = None,
     ) -> Tensor:
         """Return a tensor like ``x``: 0 at absent tokens and at those with nothing to read.
 
@@ -163,7 +144,7 @@ class SpatialAttention(SelfAttention):
             pair_bias: 5-D, broadcasts to ``(batch, time, heads, agents, agents)``, queries first. It is
                 added to the logits, and ``-inf`` forbids a pair.
         """
-        return self._run(x, self._scene(x, mask=mask, key_mask=key_mask, pair_bias=pair_bias))
+        return self._call(x, Inputs(None, mask, key_mask, pair_bias=pair_bias), scope)
 
     def attention_weights(
         self,
@@ -172,6 +153,7 @@ class SpatialAttention(SelfAttention):
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         pair_bias: Tensor | None = None,
+        scope: Scope | None = None,
     ) -> Tensor:
         """Return ``(batch, time, heads, agents, agents)`` weights before dropout, queries first."""
-        return self._self_weights(x, mask=mask, key_mask=key_mask, pair_bias=pair_bias)
+        return self._weights(x, Inputs(None, mask, key_mask, pair_bias=pair_bias), scope)

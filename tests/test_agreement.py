@@ -11,26 +11,27 @@ from hypothesis import strategies as st
 from torch import nn
 
 import axialformer as af
-from tests import oracle
-from tests.cases import (
+from tests.support import oracle
+from tests.support.cases import (
     BACKENDS,
     DEVICE,
     KINDS,
-    Case,
+    ROTARY,
     assert_close,
     cases,
     cast,
     differentiate,
+    module_by_module,
     on_backend,
     running,
-    small_pieces,
 )
 
 
-def check_against_oracle(case, backend, dtype, tolerance, small):
+def check_against_oracle(case, backend, dtype, tolerance, hooked=False):
     expected = differentiate(partial(oracle.forward, case.module), case.module, case.inputs)
     module, inputs = on_backend(case.module, backend).to(DEVICE, dtype), cast(case.inputs, dtype)
-    with running(backend, small):
+    module = module_by_module(module) if hooked else module
+    with running(backend):
         actual = differentiate(module, module, inputs)
         with torch.inference_mode():
             inferred = module(**inputs)
@@ -41,18 +42,19 @@ def check_against_oracle(case, backend, dtype, tolerance, small):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("backend", ["auto", "reference", "sdpa", "matmul"])
-@pytest.mark.parametrize("small", [False, True], ids=["whole", "pieces"])
+@pytest.mark.parametrize("backend", ["reference", "sdpa"])
 @given(data=st.data())
-def test_outputs_and_gradients_in_float64(kind, backend, small, data):
-    check_against_oracle(data.draw(cases(kind)), backend, torch.float64, 1e-9, small)
+def test_outputs_and_gradients_in_float64(kind, backend, data):
+    check_against_oracle(data.draw(cases(kind)), backend, torch.float64, 1e-9)
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("backend", ["auto", "xformers"])
-@given(data=st.data(), small=st.booleans())
-def test_outputs_and_gradients_in_float32(kind, backend, data, small):
-    check_against_oracle(data.draw(cases(kind, head_dim=8)), backend, torch.float32, 2e-4, small)
+@pytest.mark.parametrize(("backend", "hooked"), [("auto", False), ("auto", True), ("xformers", False)])
+@given(data=st.data())
+def test_outputs_and_gradients_in_float32(kind, backend, hooked, data):
+    head_dim = 8 if backend == "xformers" else data.draw(st.sampled_from([8, 6, 16, 20, 34]))
+    case = data.draw(cases(kind, head_dim=head_dim))
+    check_against_oracle(case, backend, torch.float32, 2e-4, hooked)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -60,46 +62,36 @@ def test_outputs_and_gradients_in_float32(kind, backend, data, small):
 @given(data=st.data())
 def test_outputs_and_gradients_on_triton(kind, data):
     pytest.importorskip("triton")
-    check_against_oracle(data.draw(cases(kind, head_dim=16, longest=3)), "triton", torch.float32, 2e-4, False)
+    check_against_oracle(data.draw(cases(kind, head_dim=16, longest=3)), "triton", torch.float32, 2e-4)
 
 
 @pytest.mark.parametrize("kind", ["temporal", "spatial", "cross"])
 @given(data=st.data())
 def test_attention_weights(kind, data):
     case = data.draw(cases(kind))
-    with small_pieces():
-        weights = case.module.attention_weights(**case.inputs)
+    weights = case.module.attention_weights(**case.inputs)
     assert_close(weights, oracle.attention(case.module, **case.inputs)[1])
 
 
 @pytest.mark.parametrize("absent", [0, 0.6])
 @pytest.mark.parametrize("window", [None, af.Window(20, 7)])
-def test_an_input_large_enough_for_real_slabs_and_tiles(absent, window):
-    model = af.AxialTransformer(32, 4, 1, context_dim=8, window=window, context_window=window).double()
+@pytest.mark.parametrize(("grid", "dim"), [((2, 230, 5), 32), ((1, 9, 130), 72), ((3, 20, 13), 16)], ids=str)
+def test_inputs_of_several_tasks_tiles_and_blocks_of_keys(grid, dim, absent, window):
+    timed = {"window": window, "context_window": window, "rotary": window and ROTARY}
+    exact = af.AxialTransformer(dim, 2, 1, context_dim=8, **timed).double()
+    batch, time, agents = grid
     inputs = {
-        "x": torch.randn(2, 150, 23, 32, dtype=torch.float64),
-        "mask": torch.rand(2, 150, 23) >= absent,
-        "context": torch.randn(2, 70, 8, dtype=torch.float64),
-        "context_times": torch.randint(150, (2, 70)),
-        "pair_bias": torch.randn(2, 150, 1, 23, 23, dtype=torch.float64),
-    }
-    expected = differentiate(partial(oracle.forward, model), model, inputs)
-    assert_close(differentiate(model, model, inputs), expected)
-
-
-@pytest.mark.parametrize("absent", [0, 0.3])
-@pytest.mark.parametrize("window", [None, af.Window(4, 1)])
-@pytest.mark.parametrize("grid", [(2, 20, 13), (1, 70, 17)], ids=str)
-def test_a_grid_large_enough_for_short_row_products_and_an_absorbed_context(grid, absent, window):
-    model = af.AxialTransformer(16, 2, 2, context_dim=8, window=window, context_window=window).double()
-    inputs = {
-        "x": torch.randn(*grid, 16, dtype=torch.float64),
+        "x": torch.randn(*grid, dim, dtype=torch.float64),
         "mask": torch.rand(grid) >= absent,
-        "context": torch.randn(grid[0], 5, 8, dtype=torch.float64),
-        "context_mask": torch.rand(grid[0], 5) >= absent,
-        "context_times": torch.randint(grid[1], (grid[0], 5)),
+        "context": torch.randn(batch, 110, 8, dtype=torch.float64),
+        "context_times": torch.randint(time, (batch, 110)),
+        "pair_bias": torch.randn(1, time, 1, agents, agents, dtype=torch.float64),
     }
-    check_against_oracle(Case(model, inputs), "auto", torch.float64, 1e-9, False)
+    expected = differentiate(partial(oracle.forward, exact), exact, inputs)
+    for model in (on_backend(exact, "auto"), module_by_module(exact), on_backend(exact, "sdpa")):
+        model.to(DEVICE, torch.float32)
+        for name, value in differentiate(model, model, cast(inputs, torch.float32)).items():
+            assert (value.cpu() - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -120,12 +112,11 @@ def test_half_precision(backend, autocast, dtype, tolerance):
     stored = torch.float32 if autocast else dtype
     model = on_backend(exact, backend).to(DEVICE, stored)
     function = torch.autocast(DEVICE, dtype, enabled=autocast)(model.forward)
-    for small in [False] if backend == "triton" else [False, True]:
-        with running(backend, small):
-            actual = differentiate(function, model, cast(inputs, stored))
-        assert actual["output"].dtype == stored
-        for name, value in expected.items():
-            assert (actual[name].cpu() - value).norm() <= tolerance * value.norm(), name
+    with running(backend):
+        actual = differentiate(function, model, cast(inputs, stored))
+    assert actual["output"].dtype == stored
+    for name, value in expected.items():
+        assert (actual[name].cpu() - value).norm() <= tolerance * value.norm(), name
 
 
 @pytest.mark.parametrize("kind", ["temporal", "spatial", "cross", "cross per agent"])

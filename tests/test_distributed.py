@@ -10,7 +10,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 import axialformer as af
-from tests.cases import ROTARY, assert_close, small_pieces
+from tests.support.cases import ROTARY, assert_close
 
 # For the process without events: their number (all masked), and whether its agents are absent too.
 LACKS = [(0, False), (3, False), (0, True)]
@@ -30,7 +30,7 @@ def loss(model, rank, step):
         torch.randn(2, events, 6),
         mask=torch.rand(2, 6, 3 + rank) < (0 if empty else 0.7),
         context_mask=torch.full((2, events), rank == 0),
-        context_times=4 * torch.rand(2, events),
+        context_times=torch.randint(4, (2, events)),
     )
     return y[..., 0].square().mean()
 
@@ -40,13 +40,12 @@ def train(rank, rendezvous):
     if sys.platform == "linux":
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", rendezvous, timedelta(seconds=60), world_size=2, rank=rank)
-    for small, timed, checkpoint in product((False, True), repeat=3):
+    for timed, checkpoint in product((False, True), repeat=2):
         alone, shared = build(timed, checkpoint), DistributedDataParallel(build(timed, checkpoint))
         for step in range(len(LACKS)):
             alone.zero_grad()
             shared.zero_grad()
-            with small_pieces(small):
-                loss(shared, rank, step).backward()
+            loss(shared, rank, step).backward()
             ((loss(alone, 0, step) + loss(alone, 1, step)) / 2).backward()
             actual, expected = ([each.grad for each in model.parameters()] for model in (shared, alone))
             assert_close(actual, expected, 1e-5)

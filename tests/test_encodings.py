@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import axialformer as af
-from tests.cases import assert_close
+from tests.support.cases import assert_close
 
 
 def vaswani(index, dim):

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import axialformer as af
-from tests.cases import ROTARY
+from tests.support.cases import ROTARY
 
 TRUE = torch.ones((), dtype=torch.bool)
 

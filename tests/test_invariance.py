@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.cases import BACKENDS, DEVICE, KINDS, assert_close, cases, cast, on_backend, running, taken
+from tests.support.cases import BACKENDS, DEVICE, KINDS, assert_close, cases, cast, on_backend, precision, running, taken
 
 
 def over_everything(kinds=KINDS):
@@ -19,18 +19,15 @@ def over_everything(kinds=KINDS):
             slow = backend == "triton"
             if slow:
                 pytest.importorskip("triton")
-            dtype, tolerance = (
-                (torch.float32, 2e-4) if backend in ("triton", "xformers") else (torch.float64, 1e-9)
-            )
+            dtype, tolerance = precision(backend)
 
             @settings(max_examples=5 if slow else settings().max_examples)
             @given(
                 st.one_of([cases(kind, head_dim=16, longest=3 if slow else 9) for kind in kinds]),
-                st.booleans(),
             )
-            def run_case(case, small):
+            def run_case(case):
                 module = on_backend(case.module, backend).to(DEVICE, dtype)
-                with running(backend, small), torch.no_grad():
+                with running(backend), torch.no_grad():
                     assert_close(
                         *check(lambda inputs: module(**cast(inputs, dtype)).cpu(), case.inputs), tolerance
                     )

@@ -16,7 +16,7 @@ from examples.pedestrians.__main__ import main
 from examples.pedestrians.data import FILES, SCENES, cut_clips, read_folder, read_recording, split
 from examples.pedestrians.model import Forecaster, constant_velocity
 from examples.pedestrians.training import score, train
-from tests.cases import assert_close
+from tests.support.cases import assert_close
 
 
 def write(path, rows):

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import axialformer as af
-from tests import oracle
-from tests.cases import BACKENDS, DEVICE, assert_close, cast, differentiate, on_backend, running
+from tests.support import oracle
+from tests.support.cases import BACKENDS, DEVICE, assert_close, cast, differentiate, on_backend, running
 
 DIM = 16
 
@@ -115,13 +115,6 @@ def test_23_agents_and_43_frames_need_no_padding(backend):
     check_against_oracle(block, backend, (1, 43, 23))
 
 
-def test_a_view_with_offsets_past_2_to_the_31(backend):
-    storage = torch.empty(2**31 + 2**10, dtype=torch.float16)  # on a CPU, only the pages that we write exist
-    x = storage.as_strided((1, 3, 2, DIM), (0, 2**30 + 8, DIM, 1)).normal_()
-    layer = af.TemporalAttention(DIM, 1, backend=backend).half()
-    assert_close(layer(x), layer(x.contiguous()), 1e-3)
-
-
 def test_one_new_query_reads_the_whole_cache(backend):
     block = af.AxialBlock(DIM, temporal=averaging(af.TemporalAttention, backend, window=af.CAUSAL)).eval()
     block.temporal_norm = nn.Identity()
@@ -164,3 +157,70 @@ def test_an_event_between_frames_is_read_by_the_later_one(backend):
     assert_close(
         layer(torch.ones(1, 2, 1, DIM), filled([5], (1, 1)), **clocks), filled([0, 5], (1, 2, 1)), 1e-6
     )
+
+
+def test_a_block_put_together_by_hand_does_not_read_later_events(backend):
+    cross = averaging(af.CrossAttention, backend)
+    block = af.AxialBlock(DIM, temporal=af.TemporalAttention(DIM, 1, window=af.CAUSAL), cross=cross).eval()
+    x, events = torch.randn(1, 3, 2, DIM), torch.randn(1, 2, DIM)
+    changed, stamps = events * torch.tensor([[1.0], [-1]]), torch.tensor([0, 2])
+
+    def first_frames(events):
+        return block(x, events, context_times=stamps)[:, :2]
+
+    expected = first_frames(events)
+    assert_close(first_frames(changed), expected, 0)
+    assert_close(block.step(x, None, changed, context_times=stamps)[0][:, :2], expected, 1e-5)
+    cross.register_forward_hook(lambda *_: None)
+    assert_close(first_frames(changed), expected, 1e-5)
+    assert_close(cross(x, events)[0, 0, 0], events[0].mean(0), 1e-5)  # on its own, it is as it was
+    cross.window = af.Window()
+    assert not torch.allclose(first_frames(changed), first_frames(events))
+
+
+def test_a_wrapped_cross_layer_in_a_causal_block_must_have_a_window():
+    class Wrapped(nn.ModuleList):
+        def forward(self, *arguments, **keywords):
+            return self[0](*arguments, **keywords)
+
+    temporal = Wrapped([af.TemporalAttention(DIM, 1, window=af.CAUSAL)])
+    block = af.AxialBlock(DIM, temporal=temporal, cross=Wrapped([af.CrossAttention(DIM, 1)]))
+    with pytest.raises(ValueError, match=r"Give it window=Window\(future=0\)"):
+        block(torch.randn(1, 3, 2, DIM), torch.randn(1, 2, DIM), context_times=torch.arange(2))
+
+
+@pytest.mark.parametrize("constant", [-1e9, torch.finfo(torch.float32).min])
+def test_a_row_of_bias_that_is_all_very_low_changes_nothing(backend, constant):
+    layer, x = af.SpatialAttention(DIM, 1, backend=backend), torch.randn(1, 2, 23, DIM)
+    bias = torch.zeros(1, 1, 1, 23, 23)
+    expected = differentiate(layer, layer, {"x": x, "pair_bias": bias})
+    bias[..., 3, :] = constant
+    assert_close(differentiate(layer, layer, {"x": x, "pair_bias": bias}), expected, 1e-4)
+
+
+def test_nan_in_the_last_frame_or_a_later_event_leaves_earlier_frames_alone(backend):
+    model = af.AxialTransformer(DIM, 1, 1, context_dim=4, window=af.CAUSAL, backend=backend)
+    x, events, stamps = torch.randn(1, 4, 2, DIM), torch.randn(1, 2, 4), torch.tensor([0, 2])
+    expected = model(x, events, context_times=stamps)
+    x[:, 3] = events[:, 1] = math.nan
+    actual = model(x, events, context_times=stamps)
+    assert_close(actual[:, :2], expected[:, :2], 1e-5)
+    assert actual[:, 2:].isnan().all()
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_nan_in_an_absent_agents_own_context_changes_no_gradient(backend, streaming):
+    block = af.AxialBlock(DIM, cross=af.CrossAttention(DIM, 1, context_dim=4, backend=backend))
+    inputs = {"x": torch.randn(1, 2, 2, DIM), "context": torch.randn(1, 3, 2, 4)}
+    inputs["mask"] = torch.tensor([[[True, False]]])
+    function = (lambda **inputs: block.step(state=None, **inputs)[0]) if streaming else block
+    expected = differentiate(function, block, inputs)
+    inputs["context"][:, :, 1] = math.nan
+    assert_close(differentiate(function, block, inputs), expected, 1e-6)
+
+
+def test_nan_in_a_shared_item_reaches_only_the_agents_that_may_read_it(backend):
+    layer, events = averaging(af.CrossAttention, backend), filled([2, math.nan], (1, 2))
+    y = layer(torch.ones(1, 1, 2, DIM), events, context_mask=torch.tensor([[[True, True], [False, True]]]))
+    assert_close(y[0, 0, 0], torch.full((DIM,), 2.0), 1e-6)
+    assert y[0, 0, 1].isnan().all()

@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -11,43 +12,101 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import axialformer as af
-from tests.cases import ROTARY, assert_close, differentiate, small_pieces, taken
+from tests.support.cases import assert_close, differentiate, on_backend, taken
+from tests.support.parts import LowRank, example, stack
 
 
-def example(batch=2, time=5, agents=3, events=4, dim=8):
-    mask = torch.rand(batch, time, agents) < 0.7
-    mask[0, :, 0] = mask[0, 1] = False
-    return {
-        "x": torch.randn(batch, time, agents, dim).where(mask[..., None], torch.nan),
-        "context": torch.randn(batch, events, 6),
-        "mask": mask,
-        "key_mask": torch.rand(batch, time, agents) < 0.7,
-        "times": torch.rand(batch, time).cumsum(1).double(),
-        "context_mask": torch.rand(batch, events) < 0.7,
-        "context_times": 3 * torch.rand(batch, events).double(),
-        "pair_bias": torch.randn(batch, time, 1, agents, agents),
-    }
-
-
-def stack(windowed=True, depth=1, **options):
-    timed = {"window": af.Window(1.5, 0), "rotary": ROTARY} if windowed else {}
-    return af.AxialTransformer(8, 2, depth, context_dim=6, **timed, **options)
-
-
-def test_a_hook_on_any_module_fires_once_on_the_grid():
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_hook_on_any_module_fires_once_on_the_grid_or_on_rows(streaming):
     model, inputs = stack(), example()
-    expected = model(**inputs)
+    expected, present = model(**inputs), int(inputs["mask"].sum())
     for name, module in model.named_modules():
         if name == "blocks" or name.endswith("rotary"):
             continue
         shapes = []
-        handle = module.register_forward_hook(
-            lambda _, __, output, shapes=shapes: shapes.append(output.shape[:3])
-        )
-        with small_pieces():
-            assert_close(model(**inputs), expected, 1e-5)
+        handle = module.register_forward_hook(lambda _, __, y, shapes=shapes: shapes.append(y.shape[:-1]))
+        assert_close(model.step(state=None, **inputs)[0] if streaming else model(**inputs), expected, 1e-5)
         handle.remove()
-        assert shapes == [(2, 4, 1) if name.endswith(".kv_proj") else (2, 5, 3)], name
+        on_grid = type(module).__module__.startswith("axialformer.")
+        assert shapes == [(2, 5, 3) if on_grid else (8,) if name.endswith(".kv_proj") else (present,)], name
+
+
+def test_a_hooked_rotation_is_called():
+    model, inputs = stack(), example()
+    unrotated = copy.deepcopy(model)
+    unrotated.blocks[0].temporal.rotary = unrotated.blocks[0].cross.rotary = None
+    expected = model(**inputs)
+    rotaries = {model.blocks[0].temporal.rotary, model.blocks[0].cross.rotary}
+    for result, wanted in ((lambda x, y: y, expected), (lambda x, y: x[0], unrotated(**inputs))):
+        handles = [each.register_forward_hook(lambda _, x, y, result=result: result(x, y)) for each in rotaries]
+        assert_close(model(**inputs), wanted, 1e-5)
+        for handle in handles:
+            handle.remove()
+
+
+def test_blocks_and_layers_run_through_their_own_forward():
+    model, called = stack(), []
+    kinds = (af.AxialBlock, af.TemporalAttention, af.SpatialAttention, af.CrossAttention)
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_name == "forward":
+            called.append(type(frame.f_locals.get("self")))
+
+    sys.setprofile(note)
+    try:
+        model(**example())
+        model.step(state=None, **example())
+    finally:
+        sys.setprofile(None)
+    assert [kind for kind in called if kind in kinds] == [*kinds, *kinds]
+
+
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_your_own_norms_and_feed_forwards_get_rows(norm_first):
+    model, inputs = stack(norm_first=norm_first), example()
+    block = model.blocks[0]
+    block.temporal_norm, block.cross_norm = nn.RMSNorm(8), nn.LayerNorm(8, bias=False)
+    block.feed_forward[1] = nn.GELU("tanh")
+    exact = on_backend(model, "reference")
+    assert_close(differentiate(model, model, inputs), differentiate(exact, exact, inputs), 1e-4)
+
+
+def test_quantised_projections_are_used():
+    model, inputs = stack().eval(), example()
+    with warnings.catch_warnings(action="ignore"):
+        quantised = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+    assert 1e-4 < (quantised(**inputs) - model(**inputs)).abs().max() < 0.3
+    assert not any(type(module) is nn.Linear for module in quantised.modules())
+
+
+def test_torchinfo_counts_each_parameter_once():
+    torchinfo = pytest.importorskip("torchinfo")
+    model = stack(depth=2)
+    summary = torchinfo.summary(model, input_data=example(), verbose=0)
+    assert summary.total_params == sum(weight.numel() for weight in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_follows_a_new_clock_and_mask():
+    model, other = stack().eval(), example()
+    model.requires_grad_(False)
+
+    def positional(*values):
+        return model(**dict(zip(other, values, strict=True)))
+
+    traced = torch.jit.trace(positional, tuple(example().values()), check_trace=False)
+    assert_close(traced(*other.values()), model(**other), 1e-4)
+
+
+def test_ragged_batches_stay_under_the_recompile_limit():
+    torch.compiler.reset()
+    model = stack()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    for number in range(30):
+        sizes = [1, 2, 5][number % 3], 2 + 7 * number, 2 + number % 9, [3, 0, 1, 80, 7][number % 5]
+        inputs = example(*sizes)
+        inputs["mask"] &= number != 20
+        assert_close(compiled(**inputs), model(**inputs), 1e-4)
 
 
 def test_a_hook_can_ask_a_layer_in_a_stack_for_its_weights():
@@ -59,19 +118,6 @@ def test_a_hook_can_ask_a_layer_in_a_stack_for_its_weights():
     assert [each.shape for each in weights] == [(2, 3, 2, 5, 4)]
 
 
-class LowRank(nn.Module):
-    def __init__(self, base):
-        super().__init__()
-        self.base = base
-        self.down, self.up = (
-            nn.Linear(base.in_features, 2, bias=False),
-            nn.Linear(2, base.out_features, bias=False),
-        )
-
-    def forward(self, x):
-        return self.base(x) + self.up(self.down(x))
-
-
 @pytest.mark.parametrize("streaming", [False, True])
 def test_replaced_projections_are_called(streaming):
     model, inputs = stack(), example()
@@ -81,8 +127,7 @@ def test_replaced_projections_are_called(streaming):
             adapter = LowRank(model.get_submodule(name))
             model.set_submodule(name, adapter)
             linear.weight.data += adapter.up.weight @ adapter.down.weight
-    with small_pieces():
-        actual = model.step(state=None, **inputs)[0] if streaming else model(**inputs)
+    actual = model.step(state=None, **inputs)[0] if streaming else model(**inputs)
     assert_close(actual, merged(**inputs), 1e-4)
 
 
@@ -99,16 +144,16 @@ def test_a_block_takes_parts_of_your_own():
     pooled = (block.spatial_norm(x) * present).sum(2, keepdim=True) / present.sum(2, keepdim=True).clamp(
         min=1
     )
-    with small_pieces():
-        assert_close(block(inputs["x"], mask=inputs["mask"]), (x + pooled) * present, 1e-6)
+    assert_close(block(inputs["x"], mask=inputs["mask"]), (x + pooled) * present, 1e-6)
     with pytest.raises(TypeError, match="cannot stream: Pool has its own forward"):
         af.AxialBlock(8, temporal=Pool()).step(x, None)
 
 
+@pytest.mark.parametrize("backend", ["auto", "sdpa"])
 @pytest.mark.parametrize("windowed", [False, True])
-def test_one_compiled_graph_serves_every_size(windowed):
+def test_one_compiled_graph_serves_every_size(windowed, backend):
     torch.compiler.reset()
-    model = stack(windowed, checkpoint=windowed)
+    model = stack(windowed, checkpoint=windowed, backend=backend)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for number, sizes in enumerate([(3, 5, 4, 7), (2, 20, 3, 2), (4, 11, 9, 4), (2, 90, 23, 70)]):
         inputs = example(*sizes)
@@ -156,21 +201,20 @@ def test_onnx_runs_at_other_sizes_with_empty_rows(windowed, tmp_path):
 
 def test_a_transform_downstream_does_not_disturb_a_large_input():
     model, x = af.AxialTransformer(8, 2, 1), torch.randn(2, 5, 3, 8)
-    with small_pieces():
-        gradient = torch.func.grad(lambda weight: (model(x) @ weight).sum())(torch.ones(8))
+    gradient = torch.func.grad(lambda weight: (model(x) @ weight).sum())(torch.ones(8))
     assert_close(gradient, model(x).sum((0, 1, 2)), 1e-5)
 
 
-def test_per_sample_gradients_with_torch_func():
-    model, inputs = stack(windowed=False, backend="reference"), example()
+@pytest.mark.parametrize("windowed", [False, True])
+def test_per_sample_gradients_with_torch_func(windowed):
+    model, inputs = stack(windowed, backend="reference"), example()
     parameters = dict(model.named_parameters())
 
     def loss(parameters, clip):
         batch = {name: value[None] for name, value in clip.items()}
         return torch.func.functional_call(model, parameters, (), batch)[..., 0].sum()
 
-    with small_pieces():
-        per_sample = torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, inputs)
+    per_sample = torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, inputs)
     expected = torch.autograd.grad(model(**inputs)[..., 0].sum(), list(parameters.values()))
     assert_close([each.sum(0) for each in per_sample.values()], list(expected), 1e-4)
 
@@ -195,9 +239,18 @@ def test_safetensors_round_trip(tmp_path):
     assert torch.equal(loaded[0](**inputs), saved[0](**inputs))
 
 
-def test_importing_loads_neither_triton_nor_xformers():
+def test_importing_loads_no_compiler():
     code = (
         "import sys, torch; before = set(sys.modules); import axialformer; new = set(sys.modules) - before;"
-        "print(sorted(new & {'triton', 'xformers', 'torch._dynamo', 'axialformer.kernels'}))"
+        "print(sorted(new & {'triton', 'xformers', 'torch._dynamo', 'numba', 'llvmlite'}))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_second_derivatives_work_on_the_reference_and_are_refused_on_our_kernels():
+    x = torch.randn(1, 3, 2, 8, requires_grad=True)
+    exact = af.AxialTransformer(8, 2, 1, backend="reference").double()
+    assert torch.autograd.gradgradcheck(exact, x.double(), fast_mode=True)
+    (gradient,) = torch.autograd.grad(af.AxialTransformer(8, 2, 1)(x)[..., 0].sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match=r'second derivative.*backend="reference"'):
+        (gradient.square().sum() + x.sum()).backward()

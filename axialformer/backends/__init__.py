@@ -1,23 +1,24 @@
 """The seam between layers and kernels.
 
-A back end is a module with two functions of ``(batch, group, length, heads, head_dim)`` tensors:
+A back end is a module with two functions. Queries, keys and values are ``(rows, heads, head_dim)`` in one
+dtype, with any strides. The pattern has no empty axis, but there may be no rows, if all of it is gaps.
 
-- ``refusals(query, pattern, dropout)`` lists its reasons not to run an input.
-- ``attend(query, key, value, pattern, dropout)`` runs the rest. Inputs are finite, none is empty, and they
-  share their batch and group sizes. A query that is masked or has nothing to read may get any finite result:
-  the layer discards it.
+- ``refusals(query)`` lists its reasons not to run such an input.
+- ``attend(query, key, value, pattern, dropout)`` returns the mixed values, shaped like the queries.
+
+What a query may not read changes nothing in its result, even if it is NaN. A head with nothing to read gets
+0. A query at a gap may get anything finite.
 """
 
-import math
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
-from axialformer.backends import matmul, reference, sdpa, triton, xformers
-from axialformer.pattern import Pattern
+from axialformer.backends import cpu, reference, sdpa, triton, xformers
+from axialformer.dropout import Dropout
+from axialformer.plan.patterns import Pattern
 
-_BACKENDS = {"reference": reference, "sdpa": sdpa, "matmul": matmul, "xformers": xformers, "triton": triton}
+_BACKENDS = {"reference": reference, "sdpa": sdpa, "cpu": cpu, "xformers": xformers, "triton": triton}
 
 
 def check_name(name: str) -> None:
@@ -25,33 +26,24 @@ def check_name(name: str) -> None:
         raise ValueError(f"backend must be one of {('auto', *_BACKENDS)}, got {name!r}")
 
 
-def attend(name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: float) -> Tensor:
-    if pattern.bias is not None and pattern.bias.dtype != query.dtype:
-        pattern = pattern._replace(bias=_cast(pattern.bias, query.dtype))
-    key, value = _like(key, query), _like(value, query)
-    if name == "auto":
-        backend = matmul if matmul.beats_sdpa(query, key, pattern, dropout) else sdpa
-    else:
-        backend = _named(name, query, pattern, dropout)
-    if query.numel() == 0 or key.numel() == 0:
-        backend = reference  # no arithmetic is left, but every parameter must still get a gradient
+def attend(
+    name: str, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None = None
+) -> Tensor:
+    backend = _chosen(name, query)
+    if key.dtype != query.dtype:
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    if 0 in pattern.queries.rows.shape or pattern.keys.rows.shape[2] == 0:
+        # No arithmetic is left, but every parameter must still get a gradient.
+        inputs = (key, value) if pattern.bias is None else (key, value, pattern.bias)
+        return query.where(query.new_zeros((), dtype=bool), sum(each[:0].sum() for each in inputs).to(query))
     return backend.attend(query, key, value, pattern, dropout)
 
 
-def _like(keys: Tensor, query: Tensor) -> Tensor:
-    keys = keys if keys.dtype == query.dtype else keys.to(query.dtype)
-    return keys if keys.shape[:2] == query.shape[:2] else keys.expand(*query.shape[:2], -1, -1, -1)
-
-
-def _cast(bias: Tensor, dtype: torch.dtype) -> Tensor:
-    """Keep a large finite bias finite: only ``-inf`` forbids a pair."""
-    largest = min(torch.finfo(dtype).max, torch.finfo(bias.dtype).max)
-    return bias.where(bias == -math.inf, bias.clamp(-largest, largest)).to(dtype)
-
-
-def _named(name: str, query: Tensor, pattern: Pattern, dropout: float) -> ModuleType:
+def _chosen(name: str, query: Tensor) -> ModuleType:
+    if name == "auto":
+        return sdpa if cpu.refusals(query) else cpu
     check_name(name)
-    reasons = _BACKENDS[name].refusals(query, pattern, dropout)
+    reasons = _BACKENDS[name].refusals(query)
     if reasons:
         raise RuntimeError(
             f"backend={name!r} cannot run this input:" + "".join(f"\n- {why}" for why in reasons)

@@ -6,7 +6,7 @@ from torch import Tensor
 from axialformer.backends import stock
 from axialformer.backends.stock.whole import KERNELS
 from axialformer.dropout import Dropout
-from axialformer.plan.modes import is_eager, is_exporting
+from axialformer.plan.modes import is_eager
 from axialformer.plan.patterns import Pattern
 
 _VECTOR = 16  # floats in the widest register
@@ -22,7 +22,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
 
 
 def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
-    if mask is None and query.is_cpu and not is_exporting():
+    if mask is None and query.is_cpu:
         # With no mask and few keys, the CPU kernel gives 0 for a row of NaN logits. Any mask cures that.
         if is_eager(query):
             result = F.scaled_dot_product_attention(query, key, value, None, rate)

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -101,7 +102,9 @@ class Grid(NamedTuple):
 
 def run(kernel: Any, grid: tuple[int, int], tiles: Tiles, *arguments: object) -> Any:
     # Unless told that it may use every register, the assembler spills a few to fit one more program.
-    return kernel[grid](*arguments, num_warps=tiles.warps, num_stages=2, maxnreg=255, enable_fp_fusion=True)
+    options = {"num_warps": tiles.warps, "num_stages": 2, "maxnreg": 255, "enable_fp_fusion": True}
+    with np.errstate(all="ignore"):  # The interpreter would warn of each intended overflow to -inf.
+        return kernel[grid](*arguments, **options)
 
 
 def _launch(

@@ -19,7 +19,9 @@ class Tiles(NamedTuple):
 def register_pressure(head_dim: int, *, half: bool, aligned: bool, bias_bytes: int, dropout: bool) -> int:
     """Rank inputs by the registers that a tile of them takes, from 0 up. Set from the compiler's counts."""
     width = 0 if head_dim <= 32 else 1 if head_dim <= 64 else 3 if bias_bytes else 2
-    return width + (bias_bytes > 0 or dropout) + (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
+    if head_dim == 16 and bias_bytes:  # The compiler gives this pair more registers than a head of 32.
+        width = 1
+    return width + dropout + (bias_bytes > 0) + (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
 
 
 def choose_tiles(own: int, walked: int, pressure: int) -> Tiles:

@@ -43,8 +43,6 @@ pytest.importorskip("triton")
 from axialformer.backends.triton import launch, ops
 from axialformer.backends.triton.tiles import choose_splits, choose_tiles
 
-# The interpreter computes in NumPy, which warns of every NaN and overflow.
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 needs_interpreter = pytest.mark.skipif(DEVICE != "cpu", reason="watches the interpreter")
 
 

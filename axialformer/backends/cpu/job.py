@@ -1,0 +1,70 @@
+"""The two records that every kernel takes: the call, and one thread's room to work in.
+
+An address counts float32s, not bytes, so that ``matrix + row * stride`` is a row. Address 0 means "none".
+"""
+
+from ctypes import Structure, c_float, c_int64
+
+# What stands between a sublayer's two products.
+NOTHING, GELU, SELF, CROSS = range(4)
+
+
+def _integers(names: str) -> list[tuple[str, type]]:
+    return [(name, c_int64) for name in names.split()]
+
+
+class Strided(Structure):
+    """A tensor's address and strides, with 0 where it broadcasts."""
+
+    _fields_ = _integers("at batch group head row column")
+
+
+class Weights(Structure):
+    """A linear layer. ``packed`` has its panels for forward, and ``packed_back`` those for backward."""
+
+    _fields_ = _integers("weight bias inputs outputs packed packed_back weight_grad bias_grad")
+
+
+class Room(Structure):
+    """A thread's buffers. A stage that is left out has one buffer for its input and its output."""
+
+    _fields_ = _integers(
+        # For each row of a task.
+        "rows sequences positions normed projected mixed update normed_grad projected_grad mixed_grad "
+        # For each key of a sequence.
+        "key_rows key_positions keys keys_grad bias "
+        # For a tile of queries, which lie along the lanes.
+        "queries gradients scores scores_grad first end peak total decay baseline draws "
+        "column_draws ones "
+        # Not buffers: the sequence at hand, and this thread's copy of each gradient that threads share.
+        "batch group key key_grad key_count hides latest_first earliest_end part"
+    )
+
+
+class Job(Structure):
+    """One pass over one sublayer: norm, first product, core, second product, dropout and residual."""
+
+    _fields_ = [
+        *_integers("core residual heads head_size groups sequences length key_length"),
+        # Columns of each buffer, and the strides of their rows.
+        *_integers("width projected_width mixed_width result_width"),
+        *_integers("normed_row projected_row mixed_row update_row key_row query_head key_head"),
+        *[
+            (name, Strided)
+            for name in ("x", "key", "value", "query_rows", "key_rows", "first", "end", "bias")
+        ],
+        *_integers("reads turns seed weight_threshold update_threshold"),
+        *[(name, c_float) for name in ("weight_gain", "update_gain", "scale", "epsilon")],
+        *_integers("norm_weight norm_bias normalises"),
+        ("inward", Weights),
+        ("outward", Weights),
+        *_integers("result mixed statistics"),
+        *_integers("result_grad x_grad keys_grad norm_weight_grad norm_bias_grad"),
+        ("bias_grad", Strided),
+        # From one thread's copy of a gradient to the next one's.
+        *_integers("weights_part keys_part bias_part"),
+        # A task is about ``task_rows`` rows: whole sequences, unless the job ``splits`` long ones.
+        *_integers("task_rows splits pair_cost task_count task_starts task_costs parts"),
+        *_integers("prepared rooms room_size claimed_rooms claimed_work"),
+        ("room", Room),
+    ]

@@ -1,0 +1,152 @@
+"""What each thread runs: cut the rows into tasks and pack the weights, then take tasks until none is left."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import cfunc
+
+from axialformer.backends.cpu import sublayer
+from axialformer.backends.cpu.attention import lookup
+from axialformer.backends.cpu.job import Job, Room
+from axialformer.backends.cpu.products import PANEL, pack
+from axialformer.backends.cpu.vectors import (
+    claim,
+    entry,
+    hashed,
+    job_at,
+    kernel,
+    room_at,
+    set_entry,
+    write,
+    write_lane,
+)
+
+_ROOM, _CLAIMED_ROOMS, _CLAIMED_WORK = (
+    each.offset // 4 for each in (Job.room, Job.claimed_rooms, Job.claimed_work)
+)
+_BUFFERS = Room.batch.offset // 8
+
+
+@kernel
+def _row_at(job: Any, room: Any, position: int) -> int:
+    return lookup(job.query_rows, room, position) if job.query_rows.at else position
+
+
+@kernel
+def _schedule(job: Any, room: Any) -> None:
+    """Note where each task starts, as ``sequence * length + position``, and the cost of all before it."""
+    tasks = held = cost = 0
+    set_entry(job.task_starts, 0, 0)
+    set_entry(job.task_costs, 0, 0)
+    for sequence in range(job.sequences):
+        room.batch, room.group, own = sequence // job.groups, sequence % job.groups, 0
+        for position in range(job.length):
+            own += _row_at(job, room, position) >= 0
+            ends = position == job.length - 1
+            if ends or (job.splits and own == job.task_rows):
+                held, cost, own = held + own, cost + own * (job.width + job.pair_cost * own), 0
+                if held >= job.task_rows or (ends and sequence == job.sequences - 1):
+                    tasks, held = tasks + 1, 0
+                    set_entry(job.task_starts, tasks, sequence * job.length + position + 1)
+                    set_entry(job.task_costs, tasks, cost)
+    job.task_count = tasks
+
+
+@kernel
+def _new_room(job: Any, address: int) -> Any:
+    base = job.rooms + claim(address + _CLAIMED_ROOMS) * job.room_size
+    for field in range(_BUFFERS):
+        set_entry(base, field, base + entry(address + _ROOM, field))
+    room = room_at(base)
+    write(room.ones, 1)
+    for lane in range(PANEL):  # with no window, a lane reads every position
+        write_lane(room.first + lane, 0)
+        write_lane(room.end + lane, job.key_length)
+    if job.update_threshold:
+        for column in range(job.result_width):
+            write_lane(room.column_draws + column, hashed(hashed(job.seed, 0), column))
+    return room
+
+
+@kernel
+def _list_rows(job: Any, room: Any, task: int) -> int:
+    start, stop, rows = entry(job.task_starts, task), entry(job.task_starts, task + 1), 0
+    for sequence in range(start // job.length, (stop - 1) // job.length + 1):
+        room.batch, room.group, offset = sequence // job.groups, sequence % job.groups, sequence * job.length
+        for position in range(max(start - offset, 0), min(stop - offset, job.length)):
+            row = _row_at(job, room, position)
+            if row >= 0:
+                set_entry(room.rows, rows, row)
+                set_entry(room.sequences, rows, sequence)
+                set_entry(room.positions, rows, position)
+                rows += 1
+    return rows
+
+
+@kernel
+def _prepare(job: Any, room: Any, address: int) -> None:
+    panels = (max(job.width, job.projected_width, job.result_width) + PANEL - 1) // PANEL
+    work = claim(address + _CLAIMED_WORK)
+    while work <= 4 * panels:
+        layer, backwards = job.inward if work & 1 else job.outward, work & 2 != 0
+        if work == 0:
+            _schedule(job, room)
+        elif layer.packed_back if backwards else layer.packed:
+            pack(layer, backwards, (work - 1) // 4 * PANEL, np.float32(1))
+        work = claim(address + _CLAIMED_WORK)
+
+
+@kernel
+def _forward(job: Any, room: Any, address: int) -> None:
+    task = claim(address + _CLAIMED_WORK)
+    while task < job.task_count:
+        sublayer.forward(job, room, _list_rows(job, room, task))
+        task = claim(address + _CLAIMED_WORK)
+
+
+@kernel
+def _backward(job: Any, room: Any, address: int) -> None:
+    """Each part is a fixed run of tasks with sums of its own, so the result does not depend on timing."""
+    total = entry(job.task_costs, job.task_count)
+    part = claim(address + _CLAIMED_WORK)
+    while part < job.parts:
+        room.part = part
+        for task in range(job.task_count):
+            middle = (entry(job.task_costs, task) + entry(job.task_costs, task + 1)) // 2
+            if middle * job.parts // (total + 1) == part:
+                sublayer.backward(job, room, _list_rows(job, room, task))
+        part = claim(address + _CLAIMED_WORK)
+
+
+@cache
+def compiled(backwards: bool) -> Any:
+    """Return a C function of a job's byte address, for every thread to call."""
+    # Numba's cache notices changes to this file and to the closure, but not to what the function calls.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    version = hashlib.sha256(sources).hexdigest()
+
+    def forward(pointer: int) -> None:
+        version  # noqa: B018
+        job = job_at(pointer >> 2)
+        room = _new_room(job, pointer >> 2)
+        if job.prepared:
+            _forward(job, room, pointer >> 2)
+        else:
+            _prepare(job, room, pointer >> 2)
+
+    def backward(pointer: int) -> None:
+        version  # noqa: B018
+        job = job_at(pointer >> 2)
+        _backward(job, _new_room(job, pointer >> 2), pointer >> 2)
+
+    def build(cached: bool) -> Callable[..., Any]:
+        return cfunc("void(int64)", cache=cached, error_model="numpy")(backward if backwards else forward)
+
+    try:
+        return build(cached=True)
+    except (RuntimeError, OSError):  # there is nowhere to write
+        return build(cached=False)

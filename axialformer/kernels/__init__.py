@@ -1,1 +1,0 @@
-"""Flash-style attention in Triton. Importing a module from here may import triton."""

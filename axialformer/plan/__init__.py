@@ -1,0 +1,1 @@
+"""What a call works out before any layer runs."""

@@ -1,0 +1,70 @@
+"""One call's plan: its checked inputs, its rows, and whatever its layers work out once and share."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from axialformer.backends import cpu
+from axialformer.dropout import Dropout, new_seed
+from axialformer.plan.inputs import Inputs
+from axialformer.plan.modes import is_blind, is_ordinary
+from axialformer.plan.rows import Packing
+
+if TYPE_CHECKING:
+    from axialformer.stream.cache import Cache
+
+T = TypeVar("T")
+
+_SEED_STRIDE = 1_000_003
+
+
+class Plan:
+    """Nothing in a plan changes once it has been worked out.
+
+    Args:
+        x: The grid of tokens.
+        inputs: The other arguments, already checked.
+        parts: Our blocks and layers that will run, which say whether to pack, fuse and draw a seed.
+        cache: What a stream remembers, in a step.
+        dense: Spell windows out, and keep the context in the caller's order.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        inputs: Inputs,
+        parts: Sequence[nn.Module],
+        cache: "Cache | None",
+        dense: bool = False,
+    ) -> None:
+        backends = {vars(part).get("backend") for part in parts} - {None}
+        blind = is_blind(x)
+        valueless = x.is_meta or not (torch.compiler.is_compiling() or is_ordinary(x))
+        self.x, self.inputs, self.cache = x, inputs, cache
+        self.dense, self.blind = dense, blind
+        self.packing = Packing.of(x, inputs.mask, blind or valueless or "reference" in backends)
+        self.fuses = bool(backends) and backends <= {"auto", "cpu"} and not cpu.refusals(x)
+        self.seed = new_seed(x.device) if any(part.training and part.dropout for part in parts) else None
+        self._shared: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[..., T], *arguments: object) -> T:
+        """Call ``compute(*arguments)`` for the first layer that asks, and hand the result to the rest."""
+        if key not in self._shared:
+            self._shared[key] = compute(*arguments)
+        return self._shared[key]
+
+    def dropout(self, module: Any, place: int) -> Dropout | None:
+        """A block's or layer's dropout, with draws of its own at each ``place`` in the model."""
+        if self.seed is None or not (module.training and module.dropout):
+            return None
+        return Dropout(module.dropout, self.seed + place * _SEED_STRIDE)
+
+    def frames_exist(self) -> Tensor | None:
+        mask = self.packing.mask
+        return None if mask is None else self.once("frames exist", torch.any, mask, 2)
+
+    def frame_times(self) -> Tensor:
+        times = self.inputs.times
+        return torch.arange(self.x.shape[1], device=self.x.device)[None] if times is None else times

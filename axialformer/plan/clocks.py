@@ -1,0 +1,251 @@
+"""Clocks: refuse those that cannot give the right result, and turn windows into ranges of keys."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from axialformer.plan.modes import is_blind, is_eager
+
+_INT64 = torch.iinfo(torch.int64)
+_EXACT_IN_FLOAT32 = 2**24
+_COARSE = "float32 is too coarse there to tell nearby times apart. Keep the clock in float64 or integers"
+
+
+class Reach(NamedTuple):
+    """A window that excludes something."""
+
+    past: float
+    future: float
+
+    def limits(self) -> list[float]:
+        return [float(each) for each in self if 0 < each < math.inf]
+
+
+def extremes(dtype: torch.dtype) -> tuple[float, float]:
+    """Return stand-ins for "before everything" and "after everything" on a clock."""
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return limits.min, limits.max
+
+
+def frame_clock(times: Tensor, exists: Tensor | None, scales: list[float]) -> Tensor:
+    """Check ``(batch, time)`` times, and keep them sorted by giving an empty frame the time before it."""
+    if exists is not None:
+        times = times.where(exists, extremes(times.dtype)[0])
+    return checked(times.detach(), exists, "times", scales, True)
+
+
+def context_clock(times: Tensor, readable: Tensor | None, scales: list[float]) -> Tensor:
+    """Check ``(batch, length)`` times, and date masked context after everything else."""
+    if readable is not None:
+        times = times.where(readable, extremes(times.dtype)[1])
+    return checked(times.detach(), readable, "context_times", scales, False)
+
+
+def rotation_clock(times: Tensor, real: Tensor | None, name: str, min_period: float) -> Tensor:
+    """Check times that will become angles, and put 0 where they are masked."""
+    times = times if real is None else times.where(real, 0)
+    if not times.is_floating_point():
+        return times
+    fixed = times.detach()
+    return checked(fixed, real, name, [float(min_period)], False) + (times - fixed)
+
+
+def in_range(times: Tensor) -> Tensor:
+    """Refuse float32 times of any shape that are too large to hold whole units, as Unix times are."""
+    if times.dtype != torch.float32:
+        return times
+    fixed = times.detach()
+    return checked(fixed.nan_to_num(0, 0, 0).reshape(1, -1), None, "times", [], False).view_as(times) + (
+        times - fixed
+    )
+
+
+def edge(times: Tensor, sign: int, reach: float, key_dtype: torch.dtype) -> Tensor:
+    """Return the earliest (``sign`` -1) or latest key time that a query at each of ``times`` reads."""
+    dtypes = (times.dtype, key_dtype)
+    whole = not (times.is_floating_point() or key_dtype.is_floating_point)
+    if reach == math.inf:
+        dtype = torch.int64 if whole else torch.float64
+        return torch.full_like(times, extremes(dtype)[sign > 0], dtype=dtype)
+    if whole:
+        ticks = _ticks(reach)
+        return (
+            times.clamp(max=_INT64.max - ticks) + ticks
+            if sign > 0
+            else times.clamp(min=_INT64.min + ticks) - ticks
+        )
+    if reach > 0:
+        times = times.double()
+        return times + sign * (reach + _slack(times, reach, torch.float32 in dtypes))
+    # A reach of 0 involves no arithmetic, so it gets no slack. Two float dtypes compare as the coarser.
+    if dtypes == (torch.float64, torch.float32):
+        return times.float()  # and not back again: a compiler would drop both casts
+    if dtypes == (torch.float32, torch.float64):
+        return (times.double() + times.nextafter(torch.full_like(times, sign * math.inf))) / 2
+    return times.double()
+
+
+def spans(times: Tensor, keys: Tensor, reach: Reach) -> tuple[Tensor, Tensor]:
+    """Return, for each query, the first of the sorted ``keys`` in its window and one past the last."""
+
+    def search(bound: Tensor, right: bool) -> Tensor:
+        among = keys.to(bound.dtype).contiguous()
+        if len(keys) == 1:
+            return torch.searchsorted(among[0], bound.contiguous(), right=right)
+        return torch.searchsorted(among, bound.expand(keys.shape[0], -1).contiguous(), right=right)
+
+    return search(edge(times, -1, reach.past, keys.dtype), False), search(
+        edge(times, 1, reach.future, keys.dtype), True
+    )
+
+
+def dense_window(times: Tensor, keys: Tensor, reach: Reach) -> Tensor:
+    """The same for keys in any order, as a ``(batch, queries, keys)`` bias, with NaN for a refused time."""
+    earliest, latest = (
+        edge(times, sign, each, keys.dtype)[..., None] for sign, each in ((-1, reach.past), (1, reach.future))
+    )
+    keys = keys[:, None]
+    bias = torch.where(
+        (keys.to(earliest.dtype) >= earliest) & (keys.to(latest.dtype) <= latest), 0.0, -math.inf
+    )
+    for clock in (times[..., None], keys):
+        bias = bias.where(clock == clock, math.nan) if clock.is_floating_point() else bias
+    return bias
+
+
+def _slack(times: Tensor, reach: float, single: bool) -> Tensor:
+    """Bound the rounding in a difference of times: from storing them, and from the sums that made them."""
+    eps, sums = (2**-23, 2**-17) if single else (2**-52, 2**-34)
+    return times.abs() * (1.5 * eps) + reach * sums
+
+
+def _ticks(reach: float) -> int:
+    if reach >= _INT64.max:
+        return _INT64.max
+    return int(reach) if reach == int(reach) else int(reach * (1 + 2**-50))  # 0.29 * 100 is 29
+
+
+def too_coarse(times: Tensor, real: Tensor | None, scales: Sequence[float], span: float = 0.0) -> Tensor:
+    """Where rounding could pass a tenth of one of the ``scales`` or, if a ``span`` is given, half a frame.
+
+    ``span`` is the least time that these frames must cover for a window's edge to fall among them.
+    """
+    coarse = times.abs() > _EXACT_IN_FLOAT32
+    for scale in scales:
+        coarse = coarse | (_slack(times, scale, True) > scale / 10)
+    if span:
+        marked = times if real is None else times.where(real, math.nan)
+        gaps = marked - marked.roll(1, 1)
+        gaps = gaps.where(gaps > 0, 0)
+        for scale in scales:
+            # Slack passes half the median gap where it passes half of every other gap. Each clip has its most.
+            slack = _slack(times, scale, True)
+            most = (slack if real is None else slack.where(real, 0)).amax(1, keepdim=True)
+            close, counted = (
+                ((gaps > 0) & (gaps < 2 * most)).sum(1, keepdim=True),
+                (gaps > 0).sum(1, keepdim=True),
+            )
+            coarse = coarse | (
+                (2 * close >= counted) & (gaps.sum(1, keepdim=True) > span * scale) & (slack == most)
+            )
+    return coarse
+
+
+def refuse(name: str, times: Tensor, wrong: Tensor, real: Tensor | None, problem: str = _COARSE) -> None:
+    wrong = wrong if real is None else wrong & real
+    if wrong.any():
+        clip, index = wrong.nonzero()[0].tolist()
+        value = times.expand_as(wrong)[clip, index].item()
+        raise ValueError(f"{name} is {value} at index {index} of clip {clip}: {problem}")
+
+
+def _check(times: Tensor, real: Tensor | None, name: str, scales: Sequence[float], in_order: bool) -> Tensor:
+    if times.is_floating_point():
+        refuse(name, times, ~times.isfinite(), real, "times must be finite, except where they are masked")
+    if times.dtype == torch.float32 and times.numel():
+        refuse(name, times, too_coarse(times, real, scales, name == "times"), real)
+    if not in_order:
+        return times.clone(memory_format=torch.contiguous_format)
+    latest = times.contiguous().cummax(1).values
+    problem = (
+        "earlier than a frame before it, and a window needs frames in time order. If the clock restarts, as "
+        "between periods, make each period a clip or offset it by more than the window. Mask padded frames"
+    )
+    refuse(name, times, times < latest, real, problem)
+    return latest
+
+
+def _warn_if_apart(
+    frames: Tensor,
+    exists: Tensor | None,
+    events: Tensor,
+    readable: Tensor | None,
+    scales: Sequence[float],
+    live: bool,
+) -> Tensor:
+    """Warn when no event is anywhere near the frames. Returns the events' times, so that a graph keeps it."""
+    real = [
+        (times if kept is None else times.expand_as(kept)[kept]).double()
+        for times, kept in ((frames, exists), (events, readable))
+    ]
+    if all(each.numel() for each in real):
+        start, stop = map(float, real[0].aminmax())
+        distances = (real[1] - real[1].clamp(start, stop)).abs()
+        near = distances <= 3 * max([stop - start, *scales])
+        if live or start == stop:  # a moment has no length to compare with, but another unit or origin shows
+            smaller = real[1].abs().clamp(max=max(abs(start), abs(stop)))
+            near |= (distances <= 500 * smaller) | (smaller == 0)
+        if not near.any():
+            low, high = map(float, real[1].aminmax())
+            warnings.warn(
+                f"context_times run from {low:.12g} to {high:.12g}, far from times, which run from {start:.12g} to "
+                f"{stop:.12g}. Both must have the same unit and origin",
+                stacklevel=2,
+            )
+    return events.clone()
+
+
+def _operator(name: str, function: object) -> object:
+    """A compiled graph cannot branch on values, so it calls a check as one opaque operator."""
+    return torch.library.custom_op(
+        f"axialformer::{name}", function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+    )
+
+
+_check_op, _warn_op = _operator("check_clock", _check), _operator("compare_clocks", _warn_if_apart)
+_check_op.register_fake(lambda times, *_: times.new_empty(times.shape))
+_warn_op.register_fake(lambda frames, exists, events, *_: torch.empty_like(events))
+
+
+def checked(times: Tensor, real: Tensor | None, name: str, scales: list[float], in_order: bool) -> Tensor:
+    """Raise an error or, where none can be raised, return NaN for each time that is refused."""
+    if not is_blind(times):
+        return (_check if is_eager(times) else _check_op)(times, real, name, scales, in_order)
+    if not times.is_floating_point():
+        return times
+    wrong = ~(times.abs() < math.inf)
+    if times.dtype == torch.float32:
+        wrong = wrong | too_coarse(times, real, scales, name == "times")
+    return times.where(~(wrong if real is None else wrong & real), math.nan)
+
+
+def compared(
+    frames: Tensor,
+    exists: Tensor | None,
+    events: Tensor,
+    readable: Tensor | None,
+    scales: list[float],
+    live: bool,
+) -> Tensor:
+    """Return the events' times, with a warning if they seem to be on another clock."""
+    if is_blind(events):
+        return events
+    fixed = events.detach()
+    same = (_warn_if_apart if is_eager(events) else _warn_op)(
+        frames.detach(), exists, fixed, readable, scales, live
+    )
+    return same + (events - fixed) if events.requires_grad else same

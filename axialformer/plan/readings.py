@@ -1,0 +1,104 @@
+"""From a call's masks, clocks and bias to what a layer's queries read."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from axialformer.plan.call import Plan
+from axialformer.plan.clocks import Reach, dense_window, frame_clock, spans
+from axialformer.plan.modes import is_eager_cpu, is_exporting
+from axialformer.plan.patterns import GAP, Pattern, Sequences
+from axialformer.plan.rows import Axis, along
+
+
+class Reading(NamedTuple):
+    axis: Axis
+    pattern: Pattern
+    reads: Tensor | None  # (count, 1): whether a row has anything to read; None if all do
+
+
+def sorted_frames(plan: Plan, reach: Reach) -> Tensor:
+    """The frames' times, checked for this window."""
+    times = plan.inputs.times
+    if times is None:
+        return plan.frame_times()
+    if plan.cache is not None and times is plan.cache.times:
+        return plan.cache.clock
+    clock = plan.once(("frames", *reach), frame_clock, times, plan.frames_exist(), reach.limits())
+    return clock if plan.cache is None else clock.maximum(plan.cache.before)
+
+
+def spells_out(plan: Plan) -> bool:
+    """Whether windows compare every pair of times. That needs no search, and no refusal of disorder."""
+    clocks = plan.inputs.times is not None or plan.inputs.context_times is not None
+    return plan.dense or (plan.blind and (clocks or is_exporting()))
+
+
+def own_keys(plan: Plan, axis: Axis) -> Sequences:
+    key_mask = plan.inputs.key_mask
+    return plan.packing.sequences(axis).without(None if key_mask is None else along(axis, key_mask))
+
+
+def self_reading(plan: Plan, axis: Axis, reach: Reach | None) -> Reading:
+    """Tokens read the others of their own sequence."""
+    bias = plan.inputs.pair_bias if axis == "agents" else None
+    clock = None if reach is None else sorted_frames(plan, reach)
+    pattern = _pattern(plan, axis, own_keys(plan, axis), clock, reach, bias)
+    reads_itself = plan.inputs.key_mask is None and bias is None
+    return Reading(axis, pattern, None if reads_itself else _reads(plan, axis, pattern))
+
+
+def other_reading(plan: Plan, keys: Sequences, clock: Tensor | None, reach: Reach | None) -> Reading:
+    """Tokens read a context or a stream's memory, with one sequence for each clip or for each agent."""
+    axis: Axis = "clip" if keys.rows.shape[1] == 1 else "time"
+    pattern = _pattern(plan, axis, keys, clock, reach, None)
+    return Reading(axis, pattern, _reads(plan, axis, pattern))
+
+
+def _pattern(
+    plan: Plan, axis: Axis, keys: Sequences, clock: Tensor | None, reach: Reach | None, bias: Tensor | None
+) -> Pattern:
+    queries = plan.packing.sequences(axis)
+    if reach is None or clock is None:
+        return Pattern(queries, keys, bias=bias)
+
+    def by_position(frames: Tensor) -> Tensor:
+        agents = plan.x.shape[2] if axis == "clip" else 1
+        return along(axis, frames.unsqueeze(2).expand(-1, -1, agents, *frames.shape[2:]))
+
+    times = sorted_frames(plan, reach)
+    if spells_out(plan):
+        return Pattern(queries, keys, bias=by_position(dense_window(times, clock, reach)).unsqueeze(2))
+    first, end = spans(times, clock, reach)
+    return Pattern(queries, keys, by_position(first), by_position(end))
+
+
+def _reads(plan: Plan, axis: Axis, pattern: Pattern) -> Tensor | None:
+    _, keys, first, end, bias = pattern
+    eager = is_eager_cpu(plan.x)
+    if bias is not None and eager and bias.numel() and bias.detach().amin() > -math.inf:
+        bias = None
+    readable = keys.rows != GAP if keys.gaps else None
+    if keys.rows.shape[2] == 0:
+        reads = keys.rows.new_zeros((1, 1, 1), dtype=torch.bool)
+    elif bias is not None:
+        allowed = (bias != -math.inf).any(2)
+        if readable is None or is_exporting():
+            reads = (allowed if readable is None else allowed & readable.unsqueeze(2)).any(3)
+        else:  # as a product, so that a bias which many sequences share is not copied for each
+            reads = torch.einsum("bgqk,bgk->bgq", allowed.float(), readable.float()) > 0
+    elif first is not None and end is not None:
+        if readable is not None:
+            before = F.pad(readable.cumsum(2), (1, 0))
+            first, end = (before.gather(2, each.expand(*before.shape[:2], -1)) for each in (first, end))
+        reads = end > first
+    elif readable is not None:
+        reads = readable.any(2, keepdim=True)
+    else:
+        return None
+    if eager and reads.all():
+        return None
+    return plan.packing.pack(plan.packing.ungrouped(axis, reads).unsqueeze(-1).to(torch.int32)) != 0

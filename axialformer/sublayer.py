@@ -1,0 +1,149 @@
+"""A norm and residual around two projections and a core: module by module, or as one kernel on a CPU."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from axialformer.backends.cpu import job, ops
+from axialformer.dropout import Dropout, drop
+from axialformer.plain import is_hooked, is_plain
+from axialformer.plan.call import Plan
+from axialformer.plan.modes import is_ordinary
+
+if TYPE_CHECKING:
+    from axialformer.stream.cache import Cache
+
+
+class Scope(NamedTuple):
+    """What a stack or block tells a part that it calls on the grid, beside the documented keywords."""
+
+    cache: "Cache | None" = None
+    future: float = math.inf  # how far ahead a cross layer with no window of its own may read
+
+
+class Residual(NamedTuple):
+    """What a block puts around a part."""
+
+    norm: nn.Module | None
+    dropout: Dropout | None
+
+
+class Rows(NamedTuple):
+    """What our blocks and layers take in place of ``x``, from one another. They then return rows too."""
+
+    tokens: Tensor  # (count, dim)
+    plan: Plan
+    place: int = 0  # in the model, which sets dropout's draws
+    residual: Residual | None = None
+    future: float = math.inf
+
+    def through(self, part: Callable[[Tensor], Tensor]) -> Tensor:
+        """Run a function of rows, inside the norm and residual if there are any."""
+        if self.residual is None:
+            return part(self.tokens)
+        norm, dropout = self.residual
+        return self.tokens + drop(
+            part(self.tokens if norm is None else normed(self.plan, norm, self.tokens)), dropout
+        )
+
+
+def check_like_weights(name: str, x: Tensor, module: nn.Module) -> None:
+    """A hook or a wrapper may cast or move what it gets, so only plain modules are checked."""
+    if type(module) not in (nn.Linear, nn.LayerNorm) or module.weight is None:
+        return
+    weight: Any = module.weight
+    if (
+        (x.dtype == weight.dtype and x.device == weight.device)
+        or is_hooked(module)
+        or not is_ordinary(weight)
+    ):
+        return
+    if x.device != weight.device:
+        raise ValueError(f"{name} must be on {weight.device}, like the weights, got {x.device}")
+    mixes = type(module) is nn.LayerNorm and weight.dtype == torch.float32
+    if not (mixes or torch.is_autocast_enabled(x.device.type)) or torch.float64 in (x.dtype, weight.dtype):
+        raise TypeError(f"{name} must have dtype {weight.dtype}, like the weights, got {x.dtype}")
+
+
+def normed(plan: Plan, norm: nn.Module, x: Tensor) -> Tensor:
+    weights = _norm_weights(norm, x) if plan.fuses else None
+    if weights is not None:
+        return ops.run(ops.Call(x, **weights)).to(x.dtype)
+    check_like_weights("x", x, norm)
+    if not (isinstance(norm, nn.LayerNorm) and x.is_cpu and x.itemsize < 4 and torch.is_grad_enabled()):
+        return norm(x)
+    # On a CPU, torch would sum the weights' gradients in half precision.
+    single = {name: weight.float() for name, weight in norm.named_parameters()}
+    if is_plain(norm, nn.LayerNorm):
+        return F.layer_norm(x.float(), norm.normalized_shape, **single, eps=norm.eps).to(x.dtype)
+    return torch.func.functional_call(norm, single, x.float()).to(x.dtype)
+
+
+def feed_forward(module: nn.Module, rows: Rows) -> Tensor:
+    if rows.plan.fuses and is_plain(module, nn.Sequential) and len(module) == 3:  # type: ignore[arg-type]
+        widen, activation, narrow = module  # type: ignore[misc]
+        if is_plain(activation, nn.GELU) and activation.approximate == "none":
+            weights = linear_weights(rows, widen, narrow, None)
+            if weights is not None:
+                return fused(rows, core=job.GELU, **weights)
+    return rows.through(module)
+
+
+def fused(rows: Rows, **stages: Any) -> Tensor:
+    """Run the projections and the core in ``stages`` as one kernel, with the norm and residual if it can."""
+    tokens, _, _, residual, _ = rows
+    if residual is not None:
+        norm = {} if residual.norm is None else _norm_weights(residual.norm, tokens)
+        if norm is not None:
+            if residual.dropout is not None:
+                stages["update_dropout"], stages["seed"] = residual.dropout
+            return ops.run(ops.Call(tokens, residual=True, **norm, **stages)).to(tokens.dtype)
+
+    def alone(x: Tensor) -> Tensor:
+        if x.shape[1:] != tokens.shape[1:]:
+            raise ValueError(f"a norm must keep the rows' shape {tuple(tokens.shape)}, got {tuple(x.shape)}")
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
+        return ops.run(ops.Call(x, **stages)).to(dtype)
+
+    return rows.through(alone)
+
+
+def linear_weights(rows: Rows, inward: Any, outward: Any, roles: int | None) -> dict[str, Any] | None:
+    """Return two projections' weights, if using them is the same as calling them, and their shapes fit."""
+    if not (is_plain(inward, nn.Linear) and is_plain(outward, nn.Linear)):
+        return None
+    dim, weight = rows.tokens.shape[1], inward.weight
+    hidden = weight.shape[0] if roles is None else dim
+    projected = hidden * (roles or 1)
+    weights = {
+        "inward_weight": weight,
+        "inward_bias": inward.bias,
+        "outward_weight": outward.weight,
+        "outward_bias": outward.bias,
+    }
+    shapes = (projected, dim), (projected,), (dim, hidden), (dim,)
+    fit = all(
+        each is None or _fits(each, shape, rows.tokens)
+        for each, shape in zip(weights.values(), shapes, strict=True)
+    )
+    return weights if fit and hidden else None
+
+
+def _norm_weights(norm: Any, x: Tensor) -> dict[str, Any] | None:
+    if not is_plain(norm, nn.LayerNorm) or x.dim() != 2:
+        return None
+    weight, bias, shape = norm.weight, norm.bias, (x.shape[1],)
+    if weight is None or bias is None or not (_fits(weight, shape, x) and _fits(bias, shape, x)):
+        return None
+    return {"norm_weight": weight, "norm_bias": bias, "epsilon": norm.eps}
+
+
+def _fits(weight: Tensor, shape: tuple[int, ...], x: Tensor) -> bool:
+    alike = weight.dtype == x.dtype or (
+        torch.is_autocast_enabled("cpu") and weight.itemsize <= 4 and x.itemsize <= 4
+    )
+    return alike and is_ordinary(weight) and weight.is_cpu and weight.shape == shape
