@@ -128,9 +128,10 @@ def sweep() -> Iterator[Case]:
     for dtype, features, head_dims in rounds:
         for head_dim, (queries, keys) in itertools.product(head_dims, lengths):
             yield Case(dtype, head_dim, queries, keys, features)
+    # With no gaps the loop is pipelined, which takes more registers.
     for head_dim in (32, 64, 128):
-        yield Case("bf16", head_dim, 300, 300, "w")
-        yield Case("bf16", head_dim, 300, 300, "wdx")
+        for features in ("w", "d", "f", "wdx"):
+            yield Case("bf16", head_dim, 300, 300, features)
     # Float32 may spill, so it needs only its largest tiles, for their shared memory.
     for head_dim in (32, 64, 128):
         yield Case("tf32", head_dim, 300, 300)

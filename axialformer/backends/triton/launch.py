@@ -55,12 +55,14 @@ class Attention(NamedTuple):
 
     def tiles(self, own: int, walked: int) -> Tiles:
         tensors = (self.query, self.key, self.value, self.output_grad)
+        queries, keys, first, _, bias = self.pattern
         pressure = register_pressure(
             self.query.shape[-1],
             half=self.query.element_size() == 2,
             aligned=all(is_aligned(tensor) for tensor in tensors if tensor is not None),
-            bias_bytes=0 if self.pattern.bias is None else self.pattern.bias.element_size(),
+            bias_bytes=0 if bias is None else bias.element_size(),
             dropout=self.dropout is not None,
+            pipelined_window=first is not None and not (queries.gaps and keys.gaps),
         )
         return choose_tiles(own, walked, pressure)
 

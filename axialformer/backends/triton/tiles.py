@@ -16,12 +16,15 @@ class Tiles(NamedTuple):
     warps: int
 
 
-def register_pressure(head_dim: int, *, half: bool, aligned: bool, bias_bytes: int, dropout: bool) -> int:
+def register_pressure(
+    head_dim: int, *, half: bool, aligned: bool, bias_bytes: int, dropout: bool, pipelined_window: bool
+) -> int:
     """Rank inputs by the registers that a tile of them takes, from 0 up. Set from the compiler's counts."""
-    width = 0 if head_dim <= 32 else 1 if head_dim <= 64 else 3 if bias_bytes else 2
-    if head_dim == 16 and bias_bytes:  # The compiler gives this pair more registers than a head of 32.
-        width = 1
-    return width + dropout + (bias_bytes > 0) + (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
+    if bias_bytes:  # With a bias, a head of 16 takes more registers than one of 32.
+        base = 1 if 16 < head_dim <= 32 else 2 if head_dim <= 64 else 4
+    else:
+        base = (head_dim > 32) + (head_dim > 64) + pipelined_window
+    return base + dropout + 2 * (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
 
 
 def choose_tiles(own: int, walked: int, pressure: int) -> Tiles:

@@ -297,8 +297,8 @@ def tiles_visited(tensors, pattern):
     ("window", "kept", "visited"),
     [
         ((None, None), {}, 9),
-        (band(192, past=192, future=0), {}, 6),
-        (band(192, past=5, future=0), {}, 5),
+        (band(192, past=192, future=0), {}, 12),  # of 18 narrower tiles
+        (band(192, past=5, future=0), {}, 8),
         ((None, None), {"keys": ~between(192, 64, 128)}, 6),
         ((None, None), {"queries": between(192, 127, 128)}, 3),
         ((None, None), {"keys": between(192, 0, 0)}, 0),
