@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from axialformer.backends.cpu.compiling import kernel
 from axialformer.backends.cpu.job import SELF
 from axialformer.backends.cpu.products import PANEL, multiply, padded, transpose
 from axialformer.backends.cpu.rowwise import copy
@@ -20,7 +21,6 @@ from axialformer.backends.cpu.vectors import (
     hashed,
     if_above,
     kept,
-    kernel,
     load,
     load_some,
     read,

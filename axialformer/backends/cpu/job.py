@@ -30,7 +30,7 @@ class Room(Structure):
 
     _fields_ = _integers(
         # For each row of a task.
-        "rows sequences positions normed projected mixed update normed_grad projected_grad mixed_grad "
+        "rows sequences positions normed projected mixed update projected_grad mixed_grad "
         # For each key of a sequence.
         "key_rows key_positions keys keys_grad bias "
         # For a tile of queries, which lie along the lanes.
@@ -47,15 +47,15 @@ class Job(Structure):
     _fields_ = [
         *_integers("core residual heads head_size groups sequences length key_length"),
         # Columns of each buffer, and the strides of their rows.
-        *_integers("width projected_width mixed_width result_width"),
-        *_integers("normed_row projected_row mixed_row update_row key_row query_head key_head"),
+        *_integers("width projected_width mixed_width"),
+        *_integers("normed_row projected_row mixed_row key_row query_head key_head"),
         *[
             (name, Strided)
             for name in ("x", "key", "value", "query_rows", "key_rows", "first", "end", "bias")
         ],
         *_integers("reads turns seed weight_threshold update_threshold"),
         *[(name, c_float) for name in ("weight_gain", "update_gain", "scale", "epsilon")],
-        *_integers("norm_weight norm_bias normalises"),
+        *_integers("norm_weight norm_bias"),
         ("inward", Weights),
         ("outward", Weights),
         *_integers("result mixed statistics"),

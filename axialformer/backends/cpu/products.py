@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from axialformer.backends.cpu.compiling import kernel
 from axialformer.backends.cpu.vectors import (
     FLOATS,
     I64,
@@ -16,7 +17,6 @@ from axialformer.backends.cpu.vectors import (
     REGISTERS,
     instruction,
     integer,
-    kernel,
     load_some,
     loaded,
     multiply_add,

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from axialformer.backends.cpu.compiling import kernel
 from axialformer.backends.cpu.vectors import (
     LANES,
     at_least,
     exp2,
     first_of,
     if_above,
-    kernel,
     load,
     load_some,
     log2_normal_tail,

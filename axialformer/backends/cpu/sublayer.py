@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from axialformer.backends.cpu.attention import attend, attend_backward, open_sequence
+from axialformer.backends.cpu.compiling import inlined, kernel
 from axialformer.backends.cpu.job import CROSS, GELU, SELF
 from axialformer.backends.cpu.products import multiply, project
 from axialformer.backends.cpu.rowwise import copy, gelu, normalise, normalise_backward
@@ -12,7 +13,6 @@ from axialformer.backends.cpu.vectors import (
     LANES,
     entry,
     kept,
-    kernel,
     load,
     load_some,
     prefetch,
@@ -30,7 +30,7 @@ _LINE = 16  # floats in a line of the cache
 
 @kernel
 def _ask_ahead(room: Any, index: int, matrix: int, stride: int, width: int) -> None:
-    row = matrix + entry(room.rows, index + _AHEAD) * stride
+    row = matrix + entry(room.rows, index + _AHEAD) * stride  # past the last it is rubbish, which is harmless
     for address in range(row, row + width, _LINE):
         prefetch(address)
 
@@ -56,7 +56,7 @@ def _enter(job: Any, room: Any, start: int, stop: int) -> None:
     for index in range(start, stop):
         source, target = x.at + entry(room.rows, index) * x.row, room.normed + index * job.normed_row
         _ask_ahead(room, index, x.at, x.row, job.width)
-        if job.normalises:
+        if job.norm_weight:
             normalise(job, target, source)
         else:
             for head in range(job.heads):
@@ -81,7 +81,7 @@ def _enter(job: Any, room: Any, start: int, stop: int) -> None:
 @kernel
 def _thinned(job: Any, room: Any, target: int, source: int, added: int, row: int) -> None:
     """Copy a row through dropout, onto the row at ``added``. One that had nothing to read is 0."""
-    width, threshold = job.result_width, job.update_threshold
+    width, threshold = job.width, job.update_threshold
     reads = not job.reads or read(job.reads + row) != 0
     for column in range(0, width, LANES):
         value = load_some(source + column, width - column) if reads else splat(0)
@@ -92,9 +92,9 @@ def _thinned(job: Any, room: Any, target: int, source: int, added: int, row: int
         store_some(target + column, width - column, value)
 
 
-@kernel
+@inlined
 def forward(job: Any, room: Any, rows: int) -> None:
-    layer, width = job.outward, job.result_width
+    layer, width = job.outward, job.width
     start = 0
     if job.core >= SELF:
         for block in range(0, rows, _BLOCK):
@@ -114,7 +114,7 @@ def forward(job: Any, room: Any, rows: int) -> None:
             update = room.update
             project(
                 update,
-                job.update_row,
+                job.normed_row,
                 mixed,
                 job.mixed_row,
                 count,
@@ -127,7 +127,7 @@ def forward(job: Any, room: Any, rows: int) -> None:
             row = entry(room.rows, block + index)
             _ask_ahead(room, block + index, job.result, width, width)
             added = job.x.at + row * job.x.row if job.residual else 0
-            _thinned(job, room, job.result + row * width, update + index * job.update_row, added, row)
+            _thinned(job, room, job.result + row * width, update + index * job.normed_row, added, row)
             if job.mixed:
                 copy(job.mixed + row * job.mixed_width, mixed + index * job.mixed_row, job.mixed_width)
 
@@ -149,13 +149,13 @@ def _project_backward(
 @kernel
 def _leave_backward(job: Any, room: Any, start: int, stop: int) -> None:
     """From the result's gradient to that of the core's output."""
-    width, mixed_row = job.result_width, job.mixed_row
+    width, mixed_row = job.width, job.mixed_row
     mixed, mixed_grad = room.mixed + start * mixed_row, room.mixed_grad + start * mixed_row
     update = room.update if job.outward.weight else mixed_grad
     for index in range(start, stop):
         row = entry(room.rows, index)
         _ask_ahead(room, index, job.result_grad, width, width)
-        _thinned(job, room, update + (index - start) * job.update_row, job.result_grad + row * width, 0, row)
+        _thinned(job, room, update + (index - start) * job.normed_row, job.result_grad + row * width, 0, row)
         if job.mixed:
             _ask_ahead(room, index, job.mixed, job.mixed_width, job.mixed_width)
             copy(room.mixed + index * mixed_row, job.mixed + row * job.mixed_width, job.mixed_width)
@@ -163,7 +163,7 @@ def _leave_backward(job: Any, room: Any, start: int, stop: int) -> None:
         gelu(mixed, room.projected + start * mixed_row, (stop - start) * mixed_row, True)
     if job.outward.weight:
         _project_backward(
-            job, room, job.outward, mixed, mixed_grad, mixed_row, update, job.update_row, stop - start
+            job, room, job.outward, mixed, mixed_grad, mixed_row, update, job.normed_row, stop - start
         )
     if job.core == GELU:
         for offset in range(start * mixed_row, stop * mixed_row, LANES):
@@ -184,7 +184,7 @@ def _enter_backward(job: Any, room: Any, start: int, stop: int) -> None:
     if job.turns:
         _turn(job, room, room.projected_grad, start, stop, np.float32(-1))
     if job.inward.weight:
-        normed, normed_grad = room.normed + start * normed_row, room.normed_grad
+        normed, normed_grad = room.normed + start * normed_row, room.update
         _project_backward(
             job,
             room,
@@ -199,7 +199,7 @@ def _enter_backward(job: Any, room: Any, start: int, stop: int) -> None:
     for index in range(start, stop):
         row, gradient = entry(room.rows, index), normed_grad + (index - start) * normed_row
         _ask_ahead(room, index, job.x_grad, width, width)
-        if job.normalises:
+        if job.norm_weight:
             normalise_backward(job, gradient, job.x.at + row * job.x.row, room.part * job.weights_part)
         if job.residual:
             _add(job.x_grad + row * width, gradient, job.result_grad + row * width, width)
@@ -213,7 +213,7 @@ def _clear(start: int, size: int) -> None:
         store(address, splat(0))
 
 
-@kernel
+@inlined
 def backward(job: Any, room: Any, rows: int) -> None:
     """The norm and the first product are done again, which costs less than storing and fetching them."""
     for block in range(0, rows, _BLOCK):

@@ -1,16 +1,13 @@
 """What each thread runs: cut the rows into tasks and pack the weights, then take tasks until none is left."""
 
-import hashlib
-from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numba import cfunc
 
 from axialformer.backends.cpu import sublayer
 from axialformer.backends.cpu.attention import lookup
+from axialformer.backends.cpu.compiling import compiled, inlined, kernel, sources_digest
 from axialformer.backends.cpu.job import Job, Room
 from axialformer.backends.cpu.products import PANEL, pack
 from axialformer.backends.cpu.vectors import (
@@ -18,7 +15,6 @@ from axialformer.backends.cpu.vectors import (
     entry,
     hashed,
     job_at,
-    kernel,
     room_at,
     set_entry,
     write,
@@ -67,7 +63,7 @@ def _new_room(job: Any, address: int) -> Any:
         write_lane(room.first + lane, 0)
         write_lane(room.end + lane, job.key_length)
     if job.update_threshold:
-        for column in range(job.result_width):
+        for column in range(job.width):
             write_lane(room.column_draws + column, hashed(hashed(job.seed, 0), column))
     return room
 
@@ -89,7 +85,7 @@ def _list_rows(job: Any, room: Any, task: int) -> int:
 
 @kernel
 def _prepare(job: Any, room: Any, address: int) -> None:
-    panels = (max(job.width, job.projected_width, job.result_width) + PANEL - 1) // PANEL
+    panels = (max(job.width, job.projected_width) + PANEL - 1) // PANEL
     work = claim(address + _CLAIMED_WORK)
     while work <= 4 * panels:
         layer, backwards = job.inward if work & 1 else job.outward, work & 2 != 0
@@ -100,7 +96,7 @@ def _prepare(job: Any, room: Any, address: int) -> None:
         work = claim(address + _CLAIMED_WORK)
 
 
-@kernel
+@inlined
 def _forward(job: Any, room: Any, address: int) -> None:
     task = claim(address + _CLAIMED_WORK)
     while task < job.task_count:
@@ -108,7 +104,7 @@ def _forward(job: Any, room: Any, address: int) -> None:
         task = claim(address + _CLAIMED_WORK)
 
 
-@kernel
+@inlined
 def _backward(job: Any, room: Any, address: int) -> None:
     """Each part is a fixed run of tasks with sums of its own, so the result does not depend on timing."""
     total = entry(job.task_costs, job.task_count)
@@ -123,11 +119,9 @@ def _backward(job: Any, room: Any, address: int) -> None:
 
 
 @cache
-def compiled(backwards: bool) -> Any:
+def entry_point(backwards: bool) -> Any:
     """Return a C function of a job's byte address, for every thread to call."""
-    # Numba's cache notices changes to this file and to the closure, but not to what the function calls.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    version = hashlib.sha256(sources).hexdigest()
+    version = sources_digest()
 
     def forward(pointer: int) -> None:
         version  # noqa: B018
@@ -143,10 +137,4 @@ def compiled(backwards: bool) -> Any:
         job = job_at(pointer >> 2)
         _backward(job, _new_room(job, pointer >> 2), pointer >> 2)
 
-    def build(cached: bool) -> Callable[..., Any]:
-        return cfunc("void(int64)", cache=cached, error_model="numpy")(backward if backwards else forward)
-
-    try:
-        return build(cached=True)
-    except (RuntimeError, OSError):  # there is nowhere to write
-        return build(cached=False)
+    return compiled(backward if backwards else forward)

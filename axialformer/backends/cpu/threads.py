@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+_LEAST_WORK = 2**18
 _team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 if _team is not None:
     _team.argtypes, _team.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
@@ -26,7 +27,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 
 
-def run(function: Any, argument: int, threads: int) -> None:
+def worth(multiplications: int) -> int:
+    """How many threads to give this much work."""
+    return max(1, min(torch.get_num_threads(), multiplications // _LEAST_WORK))
+
+
+def run(function: Any, job: ctypes.Structure, threads: int) -> None:
+    argument = ctypes.addressof(job)
     if threads == 1:
         function.ctypes(argument)
     elif _team is not None:

@@ -10,7 +10,7 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import ConcreteTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from axialformer.backends.cpu.job import Job, Room
 
@@ -22,9 +22,6 @@ REGISTERS = 16 if _TRIPLE.startswith("x86") and LANES < 16 else 32
 F32, I32, I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTEGERS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 _FUSED = ("contract",)  # a * b + c may be one operation. Nothing is reordered, and NaN stays NaN.
-
-# A function that only other kernels call.
-kernel: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="numpy", _nrt=False)
 
 
 class Vector(types.Type):
@@ -184,20 +181,20 @@ def claim(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     return builder.atomic_rmw("add", pointer(builder, counter, I64), I64(1), "monotonic")
 
 
-def _record_at(structure: type) -> Any:
+def record_at(structure: type) -> Any:
     kind = from_dtype(np.dtype(structure))
 
     @intrinsic
-    def record_at(_: object, address: object) -> Any:
+    def at(_: object, address: object) -> Any:
         def generate(context: Any, builder: ir.IRBuilder, _: object, values: list[ir.Value]) -> ir.Value:
             return builder.inttoptr(builder.shl(values[0], I64(2)), context.get_value_type(kind))
 
         return kind(integer), generate
 
-    return record_at
+    return at
 
 
-job_at, room_at = _record_at(Job), _record_at(Room)
+job_at, room_at = record_at(Job), record_at(Room)
 
 # Arithmetic.
 
@@ -312,3 +309,9 @@ def kept(
     draws = _scrambled(builder, state, (16, 13, 16), (0x85EBCA6B, 0xC2B2AE35))
     survives = builder.icmp_unsigned(">=", draws, spread(builder, builder.trunc(least, I32)))
     return builder.select(survives, spread(builder, gain), FLOATS(None))
+
+
+def dropout_terms(rate: float) -> tuple[int, float]:
+    """The last two arguments of ``kept``."""
+    least = min(round(rate * 2**32), 2**32 - 1)
+    return least, 2**32 / (2**32 - least)

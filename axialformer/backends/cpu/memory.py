@@ -1,0 +1,48 @@
+"""Tensors as the addresses and strides that kernels take."""
+
+import torch
+from torch import Tensor
+
+_MOST_COPIED = 2**26  # floats in the threads' copies of the gradients that they share
+
+
+def address(tensor: Tensor) -> int:
+    return tensor.data_ptr() >> 2 if tensor.numel() else 0
+
+
+def strides(tensor: Tensor) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def lines(size: int) -> int:
+    """Round up to whole cache lines, and to whole panels of weights."""
+    return -(-size // 64) * 64
+
+
+def copies(team: int, size: int) -> int:
+    """How many threads may have ``size`` floats of their own."""
+    return min(team, max(2, _MOST_COPIED // max(size, 1)))
+
+
+class Holder(list[Tensor]):
+    """Gives addresses of tensors in float32, and keeps any copy that it makes alive."""
+
+    def hold(self, tensor: Tensor | None) -> int:
+        if tensor is None:
+            return 0
+        self.append(tensor.float().contiguous())
+        return address(self[-1])
+
+    def heads(self, tensor: Tensor) -> tuple[int, ...]:
+        """The fields of a ``Strided``, for ``(rows, heads, head_dim)``."""
+        tensor = tensor.float()
+        self.append(tensor if tensor.stride(2) == 1 else tensor.contiguous())
+        return address(self[-1]), 0, 0, self[-1].stride(1), self[-1].stride(0)
+
+    def bias(self, bias: Tensor) -> tuple[int, ...]:
+        """A large finite bias stays finite: only ``-inf`` forbids a pair."""
+        if bias.dtype == torch.float64:
+            largest = torch.finfo(torch.float32).max
+            bias = bias.where(bias.isinf(), bias.clamp(-largest, largest))
+        self.append(bias.float())
+        return address(self[-1]), *strides(self[-1])
