@@ -72,7 +72,7 @@ class _Model(nn.Module):
             return self._run(x)
         inputs = Inputs(context, mask, key_mask, times, context_mask, context_times, pair_bias)
         plan = self._plan(x, inputs.checked(x, self.dim), scope)
-        return plan.packing.unpack(self._run(Rows(plan.packing.pack(x), plan)))
+        return plan.packing.unpack(self._run(Rows(plan.packing.pack(x), plan, spent=plan.packing.slots is not None and not torch.is_grad_enabled())))
 
     def step(
         self,
@@ -185,14 +185,14 @@ class AxialBlock(_Model):
             setattr(self, name, part)
 
     def _run(self, rows: Rows) -> Tensor:
-        tokens, plan = rows.tokens, rows.plan
+        tokens, plan, spent = rows.tokens, rows.plan, rows.spent
         for number, name in enumerate((*_ATTENTION_PARTS, "feed_forward")):
             part = getattr(self, name)
             if part is None:
                 continue
             norm, place = getattr(self, f"{name}_norm"), rows.place + 2 * number
             residual = Residual(norm if self.norm_first else None, plan.dropout(self, place + 1))
-            inner = Rows(tokens, plan, place, residual, self._future() if name == "cross" else math.inf)
+            inner = Rows(tokens, plan, place, residual, self._future() if name == "cross" else math.inf, spent)
             if name == "feed_forward":
                 tokens = feed_forward(part, inner)
             elif is_plain(part, _ATTENTION_PARTS[name][0]):
@@ -201,7 +201,8 @@ class AxialBlock(_Model):
                 scope = Scope(None if name == "spatial" else plan.cache, inner.future)
                 tokens = inner.through(partial(_on_grid, part, _ATTENTION_PARTS[name][1], plan, scope))
             if not self.norm_first:
-                tokens = normed(plan, norm, tokens)
+                tokens = normed(plan, norm, tokens, spent=True)
+            spent = self.norm_first or is_plain(norm, nn.LayerNorm)
         return tokens
 
     def _blocks(self) -> Sequence["AxialBlock"]:
@@ -333,23 +334,25 @@ class AxialTransformer(_Model):
         self.norm = nn.LayerNorm(dim) if norm_first else nn.Identity()
 
     def _run(self, rows: Rows) -> Tensor:
-        tokens, plan = rows.tokens, rows.plan
+        tokens, plan, spent = rows.tokens, rows.plan, rows.spent
         for number, block in enumerate(self._blocks()):
-            run = partial(_through_block, block, plan, number * _PLACES)
+            given = tokens
+            run = partial(_through_block, block, plan, number * _PLACES, spent)
             if self.checkpoint and plan.cache is None and torch.is_grad_enabled():
                 _prepare(block, plan)
                 tokens = recomputed(block, run, tokens, plan)
             else:
                 tokens = run(tokens)
-        return normed(plan, self.norm, tokens)
+            spent = not torch.is_grad_enabled() and is_plain(block, AxialBlock) and block.norm_first and tokens is not given
+        return normed(plan, self.norm, tokens, spent)
 
     def _blocks(self) -> Sequence[AxialBlock]:
         return list(self.blocks)  # type: ignore[arg-type]
 
 
-def _through_block(block: AxialBlock, plan: Plan, place: int, tokens: Tensor) -> Tensor:
+def _through_block(block: AxialBlock, plan: Plan, place: int, spent: bool, tokens: Tensor) -> Tensor:
     if is_plain(block, AxialBlock):
-        return block(Rows(tokens, plan, place))
+        return block(Rows(tokens, plan, place, spent=spent))
     names = ["mask", *(each for name, _ in block._attention_parts() for each in _ATTENTION_PARTS[name][1])]
     return _on_grid(block, names, plan, Scope(plan.cache), tokens)
 

@@ -40,6 +40,7 @@ class Rows(NamedTuple):
     place: int = 0  # in the model, which sets dropout's draws
     residual: Residual | None = None
     future: float = math.inf
+    spent: bool = False  # nobody else holds the tokens, so they may be overwritten
 
     def through(self, part: Callable[[Tensor], Tensor]) -> Tensor:
         """Run a function of rows, inside the norm and residual if there are any."""
@@ -69,10 +70,10 @@ def check_like_weights(name: str, x: Tensor, module: nn.Module) -> None:
         raise TypeError(f"{name} must have dtype {weight.dtype}, like the weights, got {x.dtype}")
 
 
-def normed(plan: Plan, norm: nn.Module, x: Tensor) -> Tensor:
+def normed(plan: Plan, norm: nn.Module, x: Tensor, spent: bool = False) -> Tensor:
     weights = _norm_weights(norm, x) if plan.fuses else None
     if weights is not None:
-        return ops.run(ops.Call(x, **weights)).to(x.dtype)
+        return ops.run(ops.Call(x, **weights), spent).to(x.dtype)
     check_like_weights("x", x, norm)
     if not (isinstance(norm, nn.LayerNorm) and x.is_cpu and x.itemsize < 4 and torch.is_grad_enabled()):
         return norm(x)
@@ -95,13 +96,13 @@ def feed_forward(module: nn.Module, rows: Rows) -> Tensor:
 
 def fused(rows: Rows, **stages: Any) -> Tensor:
     """Run the projections and the core in ``stages`` as one kernel, with the norm and residual if it can."""
-    tokens, _, _, residual, _ = rows
+    tokens, residual = rows.tokens, rows.residual
     if residual is not None:
         norm = {} if residual.norm is None else _norm_weights(residual.norm, tokens)
         if norm is not None:
             if residual.dropout is not None:
                 stages["update_dropout"], stages["seed"] = residual.dropout
-            return ops.run(ops.Call(tokens, residual=True, **norm, **stages)).to(tokens.dtype)
+            return ops.run(ops.Call(tokens, residual=True, **norm, **stages), rows.spent).to(tokens.dtype)
 
     def alone(x: Tensor) -> Tensor:
         if x.shape[1:] != tokens.shape[1:]:

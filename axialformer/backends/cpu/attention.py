@@ -338,7 +338,7 @@ def attend_backward(job: Any, room: Any, start: int, rows: int) -> None:
             _open_head(job, room, head, tile, count, low, high)
             _recall(job, room, head, tile, count)
             mixed = room.mixed_grad + tile * mixed_row + head * size
-            transpose(room.gradients, mixed, mixed_row, count, size, np.float32(1))
+            transpose(room.gradients, mixed, mixed_row, count, size, 1)
             offset = tile * query_row + head * job.query_head
             query, query_grad = room.projected + offset, room.projected_grad + offset
             for block in range(low, high, BLOCK):

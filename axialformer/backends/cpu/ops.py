@@ -49,19 +49,19 @@ _KINDS = {int: "int", bool: "bool", float: "float", Tensor: "Tensor"}
 _SCHEMA = ", ".join(f"{_KINDS.get(kind, 'Tensor?')} {name}" for name, kind in Call.__annotations__.items())
 
 
-def _empty_results(saves: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_results(saves: bool, *arguments: Any, in_place: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and for attention's backward pass its mixed values and two numbers for each head."""
     call = Call(*arguments)
     x, rows = call.x, call.x.shape[0] if saves and call.core >= SELF else 0
-    shapes = x.shape, (0 if call.inward_weight is None else rows, x.shape[1]), (rows, call.heads, 2)
-    result, mixed, statistics = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
-    return result, mixed, statistics
+    result = x if in_place else x.new_empty(x.shape, dtype=torch.float32)
+    mixed = result.new_empty((0 if call.inward_weight is None else rows, x.shape[1]))
+    return result, mixed, result.new_empty((rows, call.heads, 2))
 
 
-def _forward(saves: bool, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(saves: bool, *arguments: Any, in_place: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     from axialformer.backends.cpu import launch
 
-    results = _empty_results(saves, *arguments)
+    results = _empty_results(saves, *arguments, in_place=in_place)
     launch.forward(Call(*arguments), *results)
     return results
 
@@ -159,8 +159,8 @@ class _Sublayer(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-def run(call: Call) -> Tensor:
-    """Return the result in float32."""
+def run(call: Call, spent: bool = False) -> Tensor:
+    """Return the result in float32. If ``x`` is ``spent`` it may be written there, where pages are mapped."""
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
@@ -169,4 +169,6 @@ def run(call: Call) -> Tensor:
     saves = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in call[:_DIFFERENTIABLE]
     )
-    return (_forward_op if _is_watched() else _Sublayer.apply if saves else _forward)(saves, *call)[0]
+    if _is_watched() or saves:
+        return (_forward_op if _is_watched() else _Sublayer.apply)(saves, *call)[0]
+    return _forward(False, *call, in_place=spent and call.x.dtype == torch.float32 and call.x.is_contiguous())[0]

@@ -8,7 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from axialformer.backends.cpu.compiling import kernel
+from axialformer.backends.cpu.compiling import kernel, linked
 from axialformer.backends.cpu.vectors import (
     FLOATS,
     I64,
@@ -104,7 +104,7 @@ def _write_multiply(builder: ir.IRBuilder, *values: ir.Value) -> None:
 _multiply = instruction(nothing(*[integer] * 12))(_write_multiply)
 
 
-@kernel
+@linked
 def multiply(
     result: int,
     result_row: int,
@@ -155,7 +155,7 @@ def _transpose_square(builder: ir.IRBuilder, *values: ir.Value) -> None:
         stored(builder, builder.gep(target, [builder.mul(I64(row), target_row)]), scaled)
 
 
-@kernel
+@linked
 def transpose(target: int, source: int, source_row: int, rows: int, columns: int, scale: float) -> None:
     """Turn up to a ``PANEL`` of rows into columns of a panel, padded both ways to whole vectors with 0."""
     for row in range(0, rows, LANES):
@@ -172,7 +172,7 @@ def padded(count: int) -> int:
 
 
 @kernel
-def pack(layer: Any, backwards: bool, column: int, one: float) -> None:
+def pack(layer: Any, backwards: bool, column: int) -> None:
     """Lay out the panel of a layer's weights, or of their transpose, that gives the result from ``column``."""
     inputs, outputs = layer.inputs, layer.outputs
     if backwards and column < inputs:
@@ -183,7 +183,7 @@ def pack(layer: Any, backwards: bool, column: int, one: float) -> None:
                 store(panel + row * PANEL + lane, weights)
     elif not backwards and column < outputs:
         panel = layer.packed + column * padded(inputs)
-        transpose(panel, layer.weight + column * inputs, inputs, min(PANEL, outputs - column), inputs, one)
+        transpose(panel, layer.weight + column * inputs, inputs, min(PANEL, outputs - column), inputs, 1)
 
 
 @kernel

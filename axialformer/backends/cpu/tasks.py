@@ -7,7 +7,7 @@ import numpy as np
 
 from axialformer.backends.cpu import sublayer
 from axialformer.backends.cpu.attention import lookup
-from axialformer.backends.cpu.compiling import compiled, inlined, kernel, sources_digest
+from axialformer.backends.cpu.compiling import compiled, kernel
 from axialformer.backends.cpu.job import Job, Room
 from axialformer.backends.cpu.products import PANEL, pack
 from axialformer.backends.cpu.vectors import (
@@ -92,49 +92,38 @@ def _prepare(job: Any, room: Any, address: int) -> None:
         if work == 0:
             _schedule(job, room)
         elif layer.packed_back if backwards else layer.packed:
-            pack(layer, backwards, (work - 1) // 4 * PANEL, np.float32(1))
+            pack(layer, backwards, (work - 1) // 4 * PANEL)
         work = claim(address + _CLAIMED_WORK)
 
 
-@inlined
-def _forward(job: Any, room: Any, address: int) -> None:
+def _forward(pointer: int) -> None:
+    address = pointer >> 2
+    job = job_at(address)
+    room = _new_room(job, address)
+    if not job.prepared:
+        _prepare(job, room, address)
+        return
     task = claim(address + _CLAIMED_WORK)
     while task < job.task_count:
         sublayer.forward(job, room, _list_rows(job, room, task))
         task = claim(address + _CLAIMED_WORK)
 
 
-@inlined
-def _backward(job: Any, room: Any, address: int) -> None:
+def _backward(pointer: int) -> None:
     """Each part is a fixed run of tasks with sums of its own, so the result does not depend on timing."""
-    total = entry(job.task_costs, job.task_count)
-    part = claim(address + _CLAIMED_WORK)
-    while part < job.parts:
-        room.part = part
+    address = pointer >> 2
+    job = job_at(address)
+    room, total = _new_room(job, address), entry(job.task_costs, job.task_count)
+    room.part = claim(address + _CLAIMED_WORK)
+    while room.part < job.parts:
         for task in range(job.task_count):
             middle = (entry(job.task_costs, task) + entry(job.task_costs, task + 1)) // 2
-            if middle * job.parts // (total + 1) == part:
+            if middle * job.parts // (total + 1) == room.part:
                 sublayer.backward(job, room, _list_rows(job, room, task))
-        part = claim(address + _CLAIMED_WORK)
+        room.part = claim(address + _CLAIMED_WORK)
 
 
 @cache
 def entry_point(backwards: bool) -> Any:
     """Return a C function of a job's byte address, for every thread to call."""
-    version = sources_digest()
-
-    def forward(pointer: int) -> None:
-        version  # noqa: B018
-        job = job_at(pointer >> 2)
-        room = _new_room(job, pointer >> 2)
-        if job.prepared:
-            _forward(job, room, pointer >> 2)
-        else:
-            _prepare(job, room, pointer >> 2)
-
-    def backward(pointer: int) -> None:
-        version  # noqa: B018
-        job = job_at(pointer >> 2)
-        _backward(job, _new_room(job, pointer >> 2), pointer >> 2)
-
-    return compiled(backward if backwards else forward)
+    return compiled(_backward if backwards else _forward)
