@@ -48,7 +48,7 @@ def with_swiglu(model):
 def unfused(model):
     """A sublayer with a hooked module runs module by module."""
     for part in model.modules():
-        if isinstance(part, nn.LayerNorm):
+        if isinstance(part, nn.Linear):
             part.register_forward_hook(lambda *_: None)
 
 
