@@ -1,8 +1,9 @@
 """Attention layers for agents over time: ``(batch, time, agents, dim)`` tensors."""
 
-from axialformer.blocks import AxialBlock, AxialTransformer
+from axialformer.blocks import AxialBlock, AxialStack, AxialTransformer
 from axialformer.cross_attention import CrossAttention
 from axialformer.encodings import RotaryTime, TimestampEncoding
+from axialformer.pairs import Pairs
 from axialformer.self_attention import SpatialAttention, TemporalAttention
 from axialformer.stream.state import StreamState
 from axialformer.tables import Grid, collate, to_grid
@@ -11,9 +12,11 @@ from axialformer.windows import CAUSAL, Window
 __all__ = [
     "CAUSAL",
     "AxialBlock",
+    "AxialStack",
     "AxialTransformer",
     "CrossAttention",
     "Grid",
+    "Pairs",
     "RotaryTime",
     "SpatialAttention",
     "StreamState",

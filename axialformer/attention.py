@@ -2,14 +2,15 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 
-from axialformer import backends
+from axialformer import backends, linking
 from axialformer.backends.cpu import job
+from axialformer.converting import attention_settings, head_by_head
 from axialformer.dropout import Dropout
 from axialformer.encodings import RotaryTime, rotate
 from axialformer.plain import is_plain
@@ -19,7 +20,7 @@ from axialformer.plan.clocks import Reach, rotation_clock
 from axialformer.plan.inputs import Inputs
 from axialformer.plan.readings import Reading
 from axialformer.stream.cache import Memory
-from axialformer.sublayer import Rows, Scope, check_like_weights, fused, linear_weights
+from axialformer.sublayer import Rows, Scope, check_like_weights, fused, linear_weights, normed
 from axialformer.windows import Window
 
 
@@ -27,8 +28,8 @@ class Source(NamedTuple):
     """What a layer's queries read, and how they are turned first."""
 
     reading: Reading
-    rotation: Tensor | None = None  # for each row: (count, head_dim) turns, or a (count,) time for a module
-    pairs: Tensor | None = None  # (rows, heads, 2, head_dim) keys and values, unless they are the tokens' own
+    rotation: Tensor | None = None  # for each row: (count, head_dim) turns, or a (count, 1) time for a module
+    items: Tensor | None = None  # (rows, heads, 2, head_dim) keys and values, unless they are the tokens' own
     memory: Memory | None = None  # in a step: what is remembered, once the tokens' own keys have joined it
 
 
@@ -36,6 +37,9 @@ class Attention(nn.Module):
     """What the layers share. Queries, keys and values are ``(rows, heads, head_dim)``."""
 
     out_proj: nn.Linear
+    pair_proj: nn.Linear | None
+    pair_norm: nn.Module | None
+    gate: nn.Module | None
     # Each input projection, with the roles that it computes, side by side within each head.
     _projections: ClassVar[dict[str, str]]
 
@@ -66,6 +70,18 @@ class Attention(nn.Module):
         self.dropout = dropout
         self.backend = backend
 
+    def _add_options(
+        self, pair_dim: int | None, pair_norm: nn.Module | None, gate: nn.Module | None, bias: bool
+    ) -> None:
+        check_optional("pair_norm", pair_norm, nn.Module)
+        check_optional("gate", gate, nn.Module)
+        if pair_dim is not None:
+            check_sizes(pair_dim=pair_dim)
+        elif pair_norm is not None:
+            raise ValueError("pair_norm needs pair_dim: without it pairs have no features")
+        self.pair_dim, self.pair_norm, self.gate = pair_dim, pair_norm, gate
+        self.pair_proj = None if pair_dim is None else nn.Linear(pair_dim, 2 * self.dim, bias=bias)
+
     @classmethod
     def from_torch(cls, multihead_attention: nn.MultiheadAttention, **options: Any) -> Self:
         """Copy the weights, dropout, dtype, device and mode of an ``nn.MultiheadAttention``.
@@ -75,46 +91,52 @@ class Attention(nn.Module):
             **options: Other arguments for this class, such as ``window`` or ``backend``.
         """
         source = multihead_attention
-        if not isinstance(source, nn.MultiheadAttention):
-            raise TypeError(
-                f"multihead_attention must be an nn.MultiheadAttention, got {type(source).__name__}"
-            )
-        if source.bias_k is not None or source.add_zero_attn:
-            raise ValueError(
-                "multihead_attention must have add_bias_kv and add_zero_attn off: both add a key"
-            )
-        if source.kdim != source.vdim:
-            raise ValueError(
-                f"multihead_attention must have kdim == vdim, got {source.kdim} and {source.vdim}"
-            )
-        fixed: dict[str, Any] = {"bias": source.in_proj_bias is not None}
-        if "kv_proj" in cls._projections:
-            fixed["context_dim"] = source.kdim
-        elif source.kdim != source.embed_dim:
-            raise ValueError(f"multihead_attention must have kdim={source.embed_dim} here, got {source.kdim}")
-        for name, value in fixed.items():
-            if options.get(name, value) != value:
-                raise ValueError(f"{name} must be {value}, as in multihead_attention, got {options[name]}")
-
+        settings = attention_settings(source, "kv_proj" in cls._projections, options)
+        layer = cls(source.embed_dim, source.num_heads, **settings).to(source.out_proj.weight)
+        layer.out_proj.load_state_dict(source.out_proj.state_dict())
         separate = (source.q_proj_weight, source.k_proj_weight, source.v_proj_weight)
-        parts = {"weight": separate if source.in_proj_weight is None else source.in_proj_weight.chunk(3)}
-        if fixed["bias"]:
-            parts["bias"] = source.in_proj_bias.chunk(3)
-        state = source.out_proj.state_dict(prefix="out_proj.")
-        for name, roles in cls._projections.items():
-            for kind, qkv in parts.items():
-                chosen = [qkv["qkv".index(role)] for role in roles]
-                state[f"{name}.{kind}"] = rearrange(chosen, "r (h d) ... -> (h r d) ...", h=source.num_heads)
-        layer = cls(source.embed_dim, source.num_heads, **{"dropout": source.dropout, **options, **fixed})
-        layer.to(source.out_proj.weight).load_state_dict(state)
+        layer.load_qkv(
+            separate if source.in_proj_weight is None else source.in_proj_weight, source.in_proj_bias
+        )
         return layer.train(source.training)
+
+    def load_qkv(
+        self, weight: Tensor | Sequence[Tensor], bias: Tensor | Sequence[Tensor] | None = None
+    ) -> None:
+        """Copy in query, key and value weights that are in the usual order. Ours run head by head.
+
+        Args:
+            weight: ``(3 * dim, dim)``, with all queries' rows, then keys', then values'. Or the three apart.
+            bias: The same for the biases. None means 0.
+        """
+        copies = []
+        for kind, given in (("weight", weight), ("bias", bias)):
+            parts = given.tensor_split(3) if isinstance(given, Tensor) else given
+            for name, roles in self._projections.items():
+                target = getattr(getattr(self, name), kind)
+                if target is None and parts is not None:
+                    raise ValueError("bias must be None, because this layer has bias=False")
+                if parts is None:
+                    copies += [] if target is None else [(target, torch.zeros_like(target))]
+                    continue
+                wanted, got = (self.dim, *target.shape[1:]), [tuple(each.shape) for each in parts]
+                if len(parts) != 3 or any(got["qkv".index(role)] != wanted for role in roles):
+                    raise ValueError(f"{kind} must have three parts, with {wanted} for {name}, got {got}")
+                copies.append(
+                    (target, head_by_head([parts["qkv".index(role)] for role in roles], self.num_heads))
+                )
+        with torch.no_grad():
+            for target, source in copies:
+                target.copy_(source)
 
     def extra_repr(self) -> str:
         window = "" if self.window is None else f", window={self.window}"
         return f"{self.dim}, {self.num_heads}{window}, dropout={self.dropout}, backend={self.backend!r}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Stored models may name a back end whose work "auto" has taken over.
+        # Stored models may lack the options, or name a back end whose work "auto" has taken over.
+        if "pair_dim" not in state:
+            state = state | dict.fromkeys(("pair_dim", "pair_norm", "pair_proj", "gate"))
         super().__setstate__(state | {"backend": "auto"} if state["backend"] == "matmul" else state)
 
     def _call(self, x: Tensor | Rows, inputs: Inputs, scope: Scope | None) -> Tensor:
@@ -123,23 +145,53 @@ class Attention(nn.Module):
         source, dropout = self._source(rows), rows.plan.dropout(self, rows.place)
         result = self._as_one_kernel(rows, source, dropout)
         if result is None:
-            result = rows.through(lambda tokens: self._attend(tokens, source, dropout))
+            result = rows.through(lambda tokens: self._attend(rows.plan, tokens, source, dropout))
+        if self.pair_dim is not None and torch.is_grad_enabled() and self._features(source.reading) is None:
+            # Every parameter gets a gradient.
+            idle = [
+                each
+                for part in (self.pair_norm, self.pair_proj)
+                if part is not None
+                for each in part.parameters()
+            ]
+            result = result + sum(each.flatten()[:0].sum() for each in idle)
         if source.memory is not None:
             source.memory.keep()
         return result if isinstance(x, Rows) else rows.plan.packing.unpack(result)
 
-    def _attend(self, tokens: Tensor, source: Source, dropout: Dropout | None) -> Tensor:
-        _, pattern, reads = source.reading
-        mixed = backends.attend(self.backend, *self._project(tokens, source), pattern, dropout)
-        result = self.out_proj(mixed.flatten(1))
+    def _attend(self, plan: Plan, tokens: Tensor, source: Source, dropout: Dropout | None) -> Tensor:
+        _, pattern, reads, listed = source.reading
+        query, key, value = self._project(tokens, source)
+        if listed is None:
+            mixed = backends.attend(self.backend, query, key, value, pattern, dropout)
+        else:
+            features = self._normed_features(plan, source.reading)
+            mixed = linking.attend(
+                self.backend, query, key, value, listed.links, features, self.pair_proj, dropout
+            )
+        result = self.out_proj(mixed.flatten(1) if self.gate is None else self.gate(mixed.flatten(1), tokens))
         return result if reads is None else result.where(reads, 0)  # and not the projection's bias
+
+    def _features(self, reading: Reading) -> Tensor | None:
+        features = None if reading.listed is None else reading.listed.features
+        if features is not None and features.shape[1] != self.pair_dim:
+            raise ValueError(
+                f"the pairs' features have size {features.shape[1]}, but {type(self).__name__} has pair_dim={self.pair_dim}"
+            )
+        return features
+
+    def _normed_features(self, plan: Plan, reading: Reading) -> Tensor | None:
+        features = self._features(reading)
+        return (
+            features if features is None or self.pair_norm is None else normed(plan, self.pair_norm, features)
+        )
 
     def _project(self, tokens: Tensor, source: Source) -> tuple[Tensor, Tensor, Tensor]:
         projection, roles = self._inward()
         check_like_weights("x", tokens, projection)
         heads = self._heads(projection(tokens), roles)
-        if source.pairs is not None:
-            key, value = source.pairs.unbind(2)
+        if source.items is not None:
+            key, value = source.items.unbind(2)
             return self._rotated(heads, source.rotation).squeeze(2), key, value
         if source.rotation is None:
             query, key, value = heads.unbind(2)
@@ -152,14 +204,19 @@ class Attention(nn.Module):
 
     def _as_one_kernel(self, rows: Rows, source: Source, dropout: Dropout | None) -> Tensor | None:
         """The same as ``_attend`` inside its residual, unless somebody could tell the difference."""
-        (_, pattern, reads), turns, pairs, memory = source
-        if not rows.plan.fuses or (pairs is None and memory is not None):
+        (_, pattern, reads, listed), turns, items, memory = source
+        if (
+            not rows.plan.fuses
+            or listed is not None
+            or self.gate is not None
+            or (items is None and memory is not None)
+        ):
             return None
-        if turns is not None and (turns.dim() == 1 or turns.requires_grad):
+        if turns is not None and (turns.shape[1] == 1 or turns.requires_grad):
             return None
         batch, groups, _ = pattern.queries.rows.shape
         if (
-            pairs is None
+            items is None
             and not torch.compiler.is_compiling()
             and 2 * batch * groups <= torch.get_num_threads()
         ):
@@ -168,11 +225,11 @@ class Attention(nn.Module):
         weights = linear_weights(rows, projection, self.out_proj, roles)
         if weights is None:
             return None
-        if pairs is not None:
-            weights["key"], weights["value"] = pairs.unbind(2)
+        if items is not None:
+            weights["key"], weights["value"] = items.unbind(2)
         if dropout is not None:
             weights["weight_dropout"], weights["seed"] = dropout
-        core = job.SELF if pairs is None else job.CROSS
+        core = job.SELF if items is None else job.CROSS
         return fused(
             rows,
             core=core,
@@ -188,8 +245,12 @@ class Attention(nn.Module):
         rows = self._rows(x, inputs, scope, dense=True)
         source = self._source(rows)
         query, key, _ = self._project(rows.tokens, source)
-        axis, pattern, _ = source.reading
-        weights = backends.reference.weights(query, key.to(query.dtype), pattern)
+        axis, pattern, _, listed = source.reading
+        if listed is None:
+            weights = backends.reference.weights(query, key.to(query.dtype), pattern)
+        else:
+            features = self._normed_features(rows.plan, source.reading)
+            weights = linking.weights(query, key, pattern, listed, features, self.pair_proj)
         if axis != "clip":
             return weights
         return rows.plan.packing.ungrouped(axis, weights.transpose(2, 3)).permute(0, 2, 3, 1, 4)
@@ -228,7 +289,7 @@ class Attention(nn.Module):
         """Return ``(batch or 1, length, head_dim)`` turns, or with a last axis of 1, times for a module."""
         rotary = self.rotary
         assert rotary is not None
-        times = rotation_clock(times, real, name, rotary.min_period)
+        times = rotation_clock(times, real, name, rotary.min_period, plan.blind)
         if not is_plain(rotary, RotaryTime):
             return times.unsqueeze(2)
         return rotary._turns(
@@ -238,7 +299,7 @@ class Attention(nn.Module):
     def _frame_rotation(self, plan: Plan) -> Tensor:
         def compute() -> Tensor:
             times = plan.frame_times() if plan.inputs.times is not None else plan.frame_times().double()
-            return plan.packing.spread(self._rotation(plan, times, plan.frames_exist(), "times")).squeeze(1)
+            return plan.packing.spread(self._rotation(plan, times, plan.frames_exist(), "times"))
 
         return plan.once(("frame turns", *self._rotation_key()), compute)
 
@@ -246,4 +307,4 @@ class Attention(nn.Module):
         """Turn ``(rows, heads, roles, head_dim)``."""
         if rotation is None or self.rotary is None:
             return heads
-        return (self.rotary if rotation.dim() == 1 else rotate)(heads, rotation[:, None, None])
+        return self.rotary(heads, rotation[:, None]) if rotation.shape[1] == 1 else rotate(heads, rotation[:, None, None])

@@ -1,135 +1,40 @@
-"""Norms and residuals around the attention layers: the block, and a stack of them."""
+"""Norms and residuals around the attention layers: the block, and stacks of blocks."""
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from axialformer.attention import Attention
+from axialformer.converting import feed_forward_of
 from axialformer.cross_attention import CrossAttention
 from axialformer.encodings import RotaryTime
+from axialformer.model import Model, on_grid, streamed_in
 from axialformer.plain import is_plain
 from axialformer.plan.call import Plan
 from axialformer.plan.checks import check_dropout, check_optional, check_sizes
-from axialformer.plan.clocks import Reach
+from axialformer.plan.condition import Condition, prepared_condition
 from axialformer.plan.inputs import Inputs
 from axialformer.recompute import recomputed
 from axialformer.self_attention import SpatialAttention, TemporalAttention
-from axialformer.stream.state import StreamState
-from axialformer.stream.step import check_streams, step
-from axialformer.sublayer import Residual, Rows, Scope, feed_forward, normed
+from axialformer.stream.step import Streamed
+from axialformer.sublayer import Residual, Rows, check_like_weights, feed_forward, normed
 from axialformer.windows import Window
 
-# Each attention part of a block, in order: our class for it, and the keywords of its forward.
+# Each attention part of a block, in order: our class for it, and the inputs that it reads.
 _ATTENTION_PARTS: dict[str, tuple[type[Attention], tuple[str, ...]]] = {
-    "temporal": (TemporalAttention, ("mask", "key_mask", "times")),
-    "spatial": (SpatialAttention, ("mask", "key_mask", "pair_bias")),
-    "cross": (CrossAttention, ("context", "mask", "context_mask", "times", "context_times")),
+    "temporal": (TemporalAttention, ("mask", "key_mask", "times", "temporal_pairs")),
+    "spatial": (SpatialAttention, ("mask", "key_mask", "pair_bias", "spatial_pairs")),
+    "cross": (CrossAttention, ("context", "mask", "context_mask", "times", "context_times", "context_pairs")),
 }
 _PLACES = 8  # in a block, for dropout: each part's weights, and its output
 
 
-class _Model(nn.Module):
-    """The interface that the block and the stack share."""
-
-    dim: int
-
-    def _blocks(self) -> Sequence["AxialBlock"]:
-        raise NotImplementedError
-
-    def _run(self, rows: Rows) -> Tensor:
-        raise NotImplementedError
-
-    def forward(
-        self,
-        x: Tensor | Rows,
-        context: Tensor | None = None,
-        *,
-        mask: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        times: Tensor | None = None,
-        context_mask: Tensor | None = None,
-        context_times: Tensor | None = None,
-        pair_bias: Tensor | None = None,
-        scope: Scope | None = None,
-    ) -> Tensor:
-        """Return a tensor like ``x``, with 0 at absent tokens.
-
-        Args:
-            x: ``(batch, time, agents, dim)``.
-            context: ``(batch, length, context_dim)``, or ``(batch, length, agents, context_dim)``.
-            mask: ``(batch, time, agents)``, bool. True: the token exists.
-            key_mask: ``(batch, time, agents)``, bool. True: the token may be read.
-            times: ``(batch, time)`` or ``(time,)``. By default, a frame's time is its index.
-            context_mask: ``(batch, length)`` or ``(batch, length, agents)``, bool. True: it may be read.
-            context_times: ``(batch, length)``, on the same clock, in any order.
-            pair_bias: 5-D, broadcasts to ``(batch, time, heads, agents, agents)``.
-        """
-        if isinstance(x, Rows):
-            return self._run(x)
-        inputs = Inputs(context, mask, key_mask, times, context_mask, context_times, pair_bias)
-        plan = self._plan(x, inputs.checked(x, self.dim), scope)
-        return plan.packing.unpack(self._run(Rows(plan.packing.pack(x), plan, spent=plan.packing.slots is not None and not torch.is_grad_enabled())))
-
-    def step(
-        self,
-        x: Tensor,
-        state: StreamState | None,
-        context: Tensor | None = None,
-        *,
-        mask: Tensor | None = None,
-        key_mask: Tensor | None = None,
-        times: Tensor | None = None,
-        context_mask: Tensor | None = None,
-        context_times: Tensor | None = None,
-        pair_bias: Tensor | None = None,
-    ) -> tuple[Tensor, StreamState]:
-        """Continue a stream, and return what one causal pass gives for the new frames, with the next state.
-
-        The arguments are those of :meth:`forward`, but ``x`` and ``context`` hold only what is new.
-        In train mode, gradients flow back through the state. In eval mode they reach this step alone, and
-        only if one of its inputs needs them.
-
-        Args:
-            state: What the last step returned, or None to start.
-        """
-        if isinstance(context, StreamState) or isinstance(state, Tensor):
-            raise TypeError("state must be the second argument: step(x, state, context)")
-        inputs = Inputs(context, mask, key_mask, times, context_mask, context_times, pair_bias)
-        layers = [layer for block in self._blocks() for layer in block._streamed(block is self)]
-        # A subclass's forward may take other arguments, and then has a step of its own around this one.
-        forward = self._call_impl if type(self).forward is _Model.forward else partial(_Model.forward, self)
-        return step(forward, layers, self.training, x, state, inputs.checked(x, self.dim))
-
-    def _plan(self, x: Tensor, inputs: Inputs, scope: Scope | None) -> Plan:
-        blocks = self._blocks()
-        parts = [(name, part) for block in blocks for name, part in block._attention_parts()]
-        names = {name for name, _ in parts}
-        if inputs.context is not None and "cross" not in names:
-            raise ValueError(
-                "context was given, but nothing here cross-attends: set context_dim, or a block's cross"
-            )
-        if inputs.pair_bias is not None and "spatial" not in names:
-            raise ValueError("pair_bias was given, but nothing here has spatial attention")
-        ours = [*blocks, *(part for _, part in parts if isinstance(part, Attention))]
-        return Plan(x, inputs, ours, None if scope is None else scope.cache)
-
-
-def _on_grid(module: nn.Module, names: Iterable[str], plan: Plan, scope: Scope, tokens: Tensor) -> Tensor:
-    """Call a hooked or foreign module as a user would: on the grid, with 0 at absent tokens."""
-    given = plan.inputs._asdict()
-    keywords: dict[str, Any] = {name: given[name] for name in names if given[name] is not None}
-    context = (keywords.pop("context", None),) if "context" in names else ()
-    if scope.cache is not None or scope.future != math.inf:
-        keywords["scope"] = scope
-    call = module if plan.cache is None else module._call_impl  # a step runs hooks, but no compiled graph
-    return plan.packing.pack(call(plan.packing.unpack(tokens), *context, **keywords))
-
-
-class AxialBlock(_Model):
+class AxialBlock(Model):
     """Temporal, spatial and cross attention and a feed-forward, in that order, each with a norm and residual.
 
     A part that is left out is skipped. Your own module can stand in for any part, if it takes the same
@@ -140,9 +45,12 @@ class AxialBlock(_Model):
         temporal: A :class:`TemporalAttention`.
         spatial: A :class:`SpatialAttention`.
         cross: A :class:`CrossAttention`.
-        feed_forward: A module from ``(..., dim)`` to ``(..., dim)`` that treats each token alone.
+        feed_forward: A module from ``(count, dim)`` to ``(count, dim)`` that treats each token alone.
         norm_first: Normalise before each part. If False, after each residual sum.
         dropout: Share of each part's output dropped in training.
+        norm: Makes a norm from ``dim``.
+        condition_dim: Size of a condition, which shifts and scales each norm and gates each residual
+            (adaLN-Zero). With ``norm_first``, a new conditioned block is the identity.
 
     Example:
         >>> block = AxialBlock(32, temporal=TemporalAttention(32, 4), spatial=SpatialAttention(32, 4))
@@ -155,6 +63,7 @@ class AxialBlock(_Model):
     cross: nn.Module | None
     feed_forward: nn.Module | None
     feed_forward_norm: nn.Module
+    condition_dim: int | None = None
 
     def __init__(
         self,
@@ -166,9 +75,14 @@ class AxialBlock(_Model):
         feed_forward: nn.Module | None = None,
         norm_first: bool = True,
         dropout: float = 0.0,
+        norm: Callable[[int], nn.Module] = nn.LayerNorm,
+        condition_dim: int | None = None,
     ) -> None:
         super().__init__()
-        check_sizes(dim=dim)
+        check_sizes(dim=dim, **{} if condition_dim is None else {"condition_dim": condition_dim})
+        if isinstance(norm, nn.Module) or not callable(norm):
+            raise TypeError(f"norm must make a norm from dim, as nn.RMSNorm does, got {norm!r}")
+        self.condition_dim = condition_dim
         check_dropout(dropout)
         self.dim = dim
         self.norm_first = norm_first
@@ -181,8 +95,54 @@ class AxialBlock(_Model):
                     raise TypeError(f"{name} got a {kind.__name__}, which belongs in {role}")
                 if isinstance(part, kind) and part.dim != dim:
                     raise ValueError(f"{name} must have dim={dim}, like the block, got {part.dim}")
-            setattr(self, f"{name}_norm", None if part is None else nn.LayerNorm(dim))
+            setattr(self, f"{name}_norm", None if part is None else norm(dim))
             setattr(self, name, part)
+            if part is not None and condition_dim is not None:
+                projection = nn.Linear(condition_dim, 3 * dim)
+                for weight in projection.parameters():
+                    nn.init.zeros_(weight)
+                setattr(self, f"{name}_condition", projection)
+
+    @classmethod
+    def from_torch(
+        cls,
+        layer: nn.TransformerEncoderLayer | nn.TransformerDecoderLayer,
+        *,
+        axis: str = "time",
+        context_window: Window | None = None,
+        backend: str = "auto",
+        **options: Any,
+    ) -> Self:
+        """Copy the weights, settings, dtype, device and mode of one of torch's Transformer layers.
+
+        Args:
+            layer: The layer to copy. A decoder layer's memory becomes the context.
+            axis: What its self-attention runs over: ``"time"`` or ``"agents"``.
+            context_window: The window of a decoder layer's cross-attention.
+            backend: As in :class:`TemporalAttention`.
+            **options: Other arguments for the self-attention, such as ``window=CAUSAL``.
+        """
+        if not isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
+            raise TypeError(
+                f"layer must be an nn.TransformerEncoderLayer or nn.TransformerDecoderLayer, got {type(layer).__name__}"
+            )
+        if axis not in ("time", "agents"):
+            raise ValueError(f'axis must be "time" or "agents", got {axis!r}')
+        name = "temporal" if axis == "time" else "spatial"
+        parts: dict[str, Any] = {
+            name: _ATTENTION_PARTS[name][0].from_torch(layer.self_attn, backend=backend, **options)
+        }
+        if isinstance(layer, nn.TransformerDecoderLayer):
+            parts["cross"] = CrossAttention.from_torch(
+                layer.multihead_attn, window=context_window, backend=backend
+            )
+        elif context_window is not None:
+            raise ValueError("context_window needs a decoder layer: an encoder layer has no cross-attention")
+        parts["feed_forward"] = feed_forward_of(layer)
+        block = cls(layer.self_attn.embed_dim, **parts, norm_first=layer.norm_first, dropout=layer.dropout1.p)
+        for number, name in enumerate(parts, 1):
+            setattr(block, f"{name}_norm", copy.deepcopy(getattr(layer, f"norm{number}")))
+        return block.train(layer.training)
 
     def _run(self, rows: Rows) -> Tensor:
         tokens, plan, spent = rows.tokens, rows.plan, rows.spent
@@ -191,26 +151,53 @@ class AxialBlock(_Model):
             if part is None:
                 continue
             norm, place = getattr(self, f"{name}_norm"), rows.place + 2 * number
-            residual = Residual(norm if self.norm_first else None, plan.dropout(self, place + 1))
-            inner = Rows(tokens, plan, place, residual, self._future() if name == "cross" else math.inf, spent)
+            residual = Residual(
+                norm if self.norm_first else None, plan.dropout(self, place + 1), self._terms(plan, name)
+            )
+            inner = Rows(
+                tokens, plan, place, residual, self._future() if name == "cross" else math.inf, spent
+            )
             if name == "feed_forward":
                 tokens = feed_forward(part, inner)
             elif is_plain(part, _ATTENTION_PARTS[name][0]):
                 tokens = part(inner)
             else:
-                scope = Scope(None if name == "spatial" else plan.cache, inner.future)
-                tokens = inner.through(partial(_on_grid, part, _ATTENTION_PARTS[name][1], plan, scope))
+                tokens = inner.through(partial(on_grid, part, *_ATTENTION_PARTS[name], plan, inner.future))
             if not self.norm_first:
-                tokens = normed(plan, norm, tokens, spent=True)
+                tokens = residual.conditioned(normed(plan, norm, tokens, spent=True))
             spent = self.norm_first or is_plain(norm, nn.LayerNorm)
         return tokens
 
-    def _blocks(self) -> Sequence["AxialBlock"]:
-        return (self,)
+    def _terms(self, plan: Plan, name: str) -> tuple[Tensor, ...] | None:
+        """Each row's shift, scale and gate for a part."""
+        condition = self._condition(plan)
+        if condition is None:
+            return None
+        projection = getattr(self, f"{name}_condition")
+        check_like_weights("condition", condition.rows, projection)
+        return tuple(condition.spread(each) for each in projection(condition.rows).split(self.dim, 1))
+
+    def _condition(self, plan: Plan) -> Condition | None:
+        size = self.condition_dim
+        return None if size is None else plan.once(("condition", size), prepared_condition, plan, size)
+
+    def _prepare(self, plan: Plan) -> None:
+        """Fill in the plan beforehand, so that a checkpointed block does the same work both times."""
+        self._condition(plan)
+        for name, part in self._attention_parts():
+            if is_plain(part, _ATTENTION_PARTS[name][0]):
+                part._prepare(plan, self._future() if name == "cross" else math.inf)
 
     def _attention_parts(self) -> list[tuple[str, Any]]:
         parts = [(name, getattr(self, name)) for name in _ATTENTION_PARTS]
         return [(name, part) for name, part in parts if part is not None]
+
+    def _keywords(self) -> list[str]:
+        names = [each for name, _ in self._attention_parts() for each in _ATTENTION_PARTS[name][1]]
+        return ["mask", *names] + ["condition"] * (self.condition_dim is not None)
+
+    def _ours(self) -> list[nn.Module]:
+        return [self, *(part for _, part in self._attention_parts() if isinstance(part, Attention))]
 
     def _future(self) -> float:
         """The temporal part's limit on the future, if the cross part has no window of its own to set one."""
@@ -227,23 +214,11 @@ class AxialBlock(_Model):
             )
         return future
 
-    def _streamed(self, outermost: bool) -> list[tuple[Attention, Reach | None]]:
-        """The layers that remember, with their windows."""
-        parts = [(name, part) for name, part in self._attention_parts() if name != "spatial"]
-        owners = [(part, _ATTENTION_PARTS[name][0]) for name, part in parts] + [(self, AxialBlock)] * (
-            not outermost
+    def _streamed(self) -> list[Streamed]:
+        temporal = [] if self.temporal is None else streamed_in(self.temporal, TemporalAttention)
+        return temporal + (
+            [] if self.cross is None else streamed_in(self.cross, CrossAttention, self._future())
         )
-        for part, kind in owners:
-            if type(part).forward is not kind.forward:
-                raise TypeError(
-                    f"cannot stream: {type(part).__name__} has its own forward, which step cannot follow"
-                )
-        layers = [
-            (part, part._reach(self._future() if name == "cross" else math.inf)) for name, part in parts
-        ]
-        for part, reach in layers:
-            check_streams(part, reach, isinstance(part, CrossAttention))
-        return layers
 
 
 def _layers(part: nn.Module, kind: type[Attention]) -> list[Attention]:
@@ -251,7 +226,78 @@ def _layers(part: nn.Module, kind: type[Attention]) -> list[Attention]:
     return [part] if isinstance(part, kind) else [each for each in part.modules() if isinstance(each, kind)]
 
 
-class AxialTransformer(_Model):
+class AxialStack(Model):
+    """Your own blocks in any order, on tokens that are packed once for all of them.
+
+    Args:
+        blocks: Each is an :class:`AxialBlock`, or a module that takes the same arguments.
+        norm: A module that ends the stack, from ``(count, dim)`` to ``(count, dim)``.
+        checkpoint: Keep only each block's input for backward, and compute the rest again.
+
+    Example:
+        >>> over_time = AxialBlock(32, temporal=TemporalAttention(32, 4), feed_forward=nn.Linear(32, 32))
+        >>> across = AxialBlock(32, spatial=SpatialAttention(32, 4), feed_forward=nn.Linear(32, 32))
+        >>> AxialStack([across, over_time], norm=nn.RMSNorm(32))(torch.randn(2, 50, 23, 32)).shape
+        torch.Size([2, 50, 23, 32])
+    """
+
+    blocks: Any
+
+    def __init__(
+        self, blocks: Iterable[nn.Module], *, norm: nn.Module | None = None, checkpoint: bool = False
+    ) -> None:
+        super().__init__()
+        check_optional("norm", norm, nn.Module)
+        self.blocks = nn.ModuleList(blocks)
+        for block in self.blocks:
+            if isinstance(block, Attention):
+                raise TypeError(
+                    f"blocks got a {type(block).__name__}, which has no norm or residual: put it in an AxialBlock"
+                )
+        dims = sorted({block.dim for block in self.blocks if isinstance(block, Model)} - {None})
+        if len(dims) > 1:
+            raise ValueError(f"blocks must all have one dim, got {dims}")
+        self.dim = dims[0] if dims else None
+        self.checkpoint = checkpoint
+        self.norm = nn.Identity() if norm is None else norm
+
+    def _run(self, rows: Rows) -> Tensor:
+        tokens, plan, spent = rows.tokens, rows.plan, rows.spent
+        for number, block in enumerate(self.blocks):
+            plain, given = is_plain(block, AxialBlock), tokens
+            if plain:
+                run = partial(_through, block, plan, number * _PLACES, spent)
+            else:
+                run = partial(on_grid, block, Model, _keywords(block), plan, math.inf)
+            if self.checkpoint and plan.cache is None and torch.is_grad_enabled():
+                if plain:
+                    block._prepare(plan)
+                tokens = recomputed(block, run, tokens, plan)
+            else:
+                tokens = run(tokens)
+            spent = plain and block.norm_first and not torch.is_grad_enabled() and tokens is not given
+        return normed(plan, self.norm, tokens, spent)
+
+    def _keywords(self) -> list[str]:
+        return ["mask", *(name for block in self.blocks for name in _keywords(block))]
+
+    def _ours(self) -> list[nn.Module]:
+        return [part for block in self.blocks if isinstance(block, Model) for part in block._ours()]
+
+    def _streamed(self) -> list[Streamed]:
+        return [part for block in self.blocks for part in streamed_in(block, Model)]
+
+
+def _through(block: nn.Module, plan: Plan, place: int, spent: bool, tokens: Tensor) -> Tensor:
+    return block(Rows(tokens, plan, place, spent=spent))
+
+
+def _keywords(block: Any) -> list[str]:
+    """A block that is not ours, nor a wrapper that passes attributes on, gets every input that was given."""
+    return block._keywords() if hasattr(block, "_keywords") else list(Inputs._fields)
+
+
+class AxialTransformer(AxialStack):
     """A stack of :class:`AxialBlock`, each with a GELU feed-forward. With ``norm_first``, a norm ends it.
 
     Args:
@@ -267,6 +313,9 @@ class AxialTransformer(_Model):
         dropout: Share of attention weights, and of each part's output, dropped in training.
         norm_first: Normalise before each part. If False, after each residual sum.
         checkpoint: Keep only each block's input for backward, and compute the rest again.
+        norm: As in :class:`AxialBlock`.
+        condition_dim: As in :class:`AxialBlock`.
+        pair_dim: Size of a pair's features, in every attention layer.
         backend: As in :class:`TemporalAttention`.
 
     Example:
@@ -289,9 +338,11 @@ class AxialTransformer(_Model):
         dropout: float = 0.0,
         norm_first: bool = True,
         checkpoint: bool = False,
+        norm: Callable[[int], nn.Module] = nn.LayerNorm,
+        condition_dim: int | None = None,
+        pair_dim: int | None = None,
         backend: str = "auto",
     ) -> None:
-        super().__init__()
         check_sizes(dim=dim, depth=depth)
         hidden = 4 * dim if ff_dim is None else ff_dim
         check_sizes(ff_dim=hidden)
@@ -302,21 +353,14 @@ class AxialTransformer(_Model):
         if context_window is None and window is not None:
             context_window = Window(future=window.future)
 
+        shared: dict[str, Any] = {"dropout": dropout, "pair_dim": pair_dim, "backend": backend}
+
         def block() -> AxialBlock:
-            temporal = TemporalAttention(
-                dim, num_heads, window=window, rotary=rotary, dropout=dropout, backend=backend
-            )
-            spatial = SpatialAttention(dim, num_heads, dropout=dropout, backend=backend)
-            cross = None
+            temporal = TemporalAttention(dim, num_heads, window=window, rotary=rotary, **shared)
+            spatial, cross = SpatialAttention(dim, num_heads, **shared), None
             if context_dim is not None:
                 cross = CrossAttention(
-                    dim,
-                    num_heads,
-                    context_dim=context_dim,
-                    window=context_window,
-                    rotary=rotary,
-                    dropout=dropout,
-                    backend=backend,
+                    dim, num_heads, context_dim=context_dim, window=context_window, rotary=rotary, **shared
                 )
             return AxialBlock(
                 dim,
@@ -326,40 +370,10 @@ class AxialTransformer(_Model):
                 feed_forward=nn.Sequential(nn.Linear(dim, hidden), nn.GELU(), nn.Linear(hidden, dim)),
                 norm_first=norm_first,
                 dropout=dropout,
+                norm=norm,
+                condition_dim=condition_dim,
             )
 
-        self.dim = dim
-        self.checkpoint = checkpoint
-        self.blocks = nn.ModuleList(block() for _ in range(depth))
-        self.norm = nn.LayerNorm(dim) if norm_first else nn.Identity()
-
-    def _run(self, rows: Rows) -> Tensor:
-        tokens, plan, spent = rows.tokens, rows.plan, rows.spent
-        for number, block in enumerate(self._blocks()):
-            given = tokens
-            run = partial(_through_block, block, plan, number * _PLACES, spent)
-            if self.checkpoint and plan.cache is None and torch.is_grad_enabled():
-                _prepare(block, plan)
-                tokens = recomputed(block, run, tokens, plan)
-            else:
-                tokens = run(tokens)
-            spent = not torch.is_grad_enabled() and is_plain(block, AxialBlock) and block.norm_first and tokens is not given
-        return normed(plan, self.norm, tokens, spent)
-
-    def _blocks(self) -> Sequence[AxialBlock]:
-        return list(self.blocks)  # type: ignore[arg-type]
-
-
-def _through_block(block: AxialBlock, plan: Plan, place: int, spent: bool, tokens: Tensor) -> Tensor:
-    if is_plain(block, AxialBlock):
-        return block(Rows(tokens, plan, place, spent=spent))
-    names = ["mask", *(each for name, _ in block._attention_parts() for each in _ATTENTION_PARTS[name][1])]
-    return _on_grid(block, names, plan, Scope(plan.cache), tokens)
-
-
-def _prepare(block: AxialBlock, plan: Plan) -> None:
-    """Fill in the plan beforehand, so that a block does the same work both times that it runs."""
-    if is_plain(block, AxialBlock):
-        for name, part in block._attention_parts():
-            if is_plain(part, _ATTENTION_PARTS[name][0]):
-                part._prepare(plan, block._future() if name == "cross" else math.inf)
+        super().__init__(
+            [block() for _ in range(depth)], norm=norm(dim) if norm_first else None, checkpoint=checkpoint
+        )

@@ -19,7 +19,7 @@ def recomputed(block: nn.Module, function: Callable[[Tensor], Tensor], tokens: T
     arguments = (
         lambda tokens, *_: function(tokens),
         tokens,
-        *(each for each in plan.inputs if isinstance(each, Tensor)),
+        *plan.inputs.tensors(),
     )
     if torch.compiler.is_compiling():  # the graph holds its weights
         return checkpoint(*arguments, use_reentrant=False)

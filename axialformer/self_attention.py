@@ -6,11 +6,14 @@ from torch import Tensor, nn
 
 from axialformer.attention import Attention, Source
 from axialformer.encodings import RotaryTime
+from axialformer.pairs import Pairs
 from axialformer.plan.call import Plan
 from axialformer.plan.inputs import Inputs, check_pair_bias
 from axialformer.plan.readings import self_reading
 from axialformer.plan.rows import Axis
 from axialformer.stream.recall import recall_frames
+from axialformer.stream.state import StreamState
+from axialformer.stream.step import Streamed, Streaming, streamed
 from axialformer.sublayer import Rows, Scope
 from axialformer.windows import Window
 
@@ -40,7 +43,7 @@ class SelfAttention(Attention):
         return self._prepare(rows.plan, rows.future)
 
 
-class TemporalAttention(SelfAttention):
+class TemporalAttention(SelfAttention, Streaming):
     """Each agent attends to itself over time. There is no norm or residual.
 
     Args:
@@ -50,6 +53,9 @@ class TemporalAttention(SelfAttention):
         rotary: Rotates queries and keys by their times.
         dropout: Share of attention weights dropped in training.
         bias: Whether the projections have a bias.
+        pair_dim: Size of a pair's features. ``pair_proj`` turns them into what is added to its key and value.
+        pair_norm: A module that the ``(count, pair_dim)`` features go through first.
+        gate: A module between the heads and the output projection: ``gate(mixed, x)``, on ``(count, dim)``.
         backend: ``"auto"``, ``"reference"``, ``"cpu"``, ``"sdpa"``, ``"xformers"`` or ``"triton"``.
 
     Example:
@@ -69,10 +75,14 @@ class TemporalAttention(SelfAttention):
         rotary: RotaryTime | None = None,
         dropout: float = 0.0,
         bias: bool = True,
+        pair_dim: int | None = None,
+        pair_norm: nn.Module | None = None,
+        gate: nn.Module | None = None,
         backend: str = "auto",
     ) -> None:
         super().__init__(dim, num_heads, window, rotary, dropout, backend)
         self._add_projections(bias)
+        self._add_options(pair_dim, pair_norm, gate, bias)
 
     def forward(
         self,
@@ -81,6 +91,7 @@ class TemporalAttention(SelfAttention):
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         times: Tensor | None = None,
+        pairs: Pairs | None = None,
         scope: Scope | None = None,
     ) -> Tensor:
         """Return a tensor like ``x``: 0 at absent tokens and at those with nothing to read.
@@ -90,8 +101,9 @@ class TemporalAttention(SelfAttention):
             mask: ``(batch, time, agents)``, bool. True: the token exists.
             key_mask: ``(batch, time, agents)``, bool. True: the token may be read.
             times: ``(batch, time)`` or ``(time,)``. By default, a frame's time is its index.
+            pairs: Read only these frames. Masks and the window still apply.
         """
-        return self._call(x, Inputs(None, mask, key_mask, times), scope)
+        return self._call(x, Inputs(None, mask, key_mask, times, temporal_pairs=pairs), scope)
 
     def attention_weights(
         self,
@@ -100,10 +112,28 @@ class TemporalAttention(SelfAttention):
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         times: Tensor | None = None,
+        pairs: Pairs | None = None,
         scope: Scope | None = None,
     ) -> Tensor:
         """Return ``(batch, agents, heads, time, time)`` weights before dropout, queries first."""
-        return self._weights(x, Inputs(None, mask, key_mask, times), scope)
+        return self._weights(x, Inputs(None, mask, key_mask, times, temporal_pairs=pairs), scope)
+
+    def step(
+        self,
+        x: Tensor,
+        state: StreamState | None,
+        *,
+        mask: Tensor | None = None,
+        key_mask: Tensor | None = None,
+        times: Tensor | None = None,
+        pairs: Pairs | None = None,
+    ) -> tuple[Tensor, StreamState]:
+        """Continue a stream, as :meth:`AxialBlock.step` does."""
+        inputs = Inputs(None, mask, key_mask, times, temporal_pairs=pairs)
+        return self._step(TemporalAttention, x, state, inputs, {"temporal_pairs": "pairs"})
+
+    def _streamed(self) -> list[Streamed]:
+        return [streamed(self, self._reach())]
 
 
 class SpatialAttention(SelfAttention):
@@ -121,10 +151,20 @@ class SpatialAttention(SelfAttention):
     _axis = "agents"
 
     def __init__(
-        self, dim: int, num_heads: int, *, dropout: float = 0.0, bias: bool = True, backend: str = "auto"
+        self,
+        dim: int,
+        num_heads: int,
+        *,
+        dropout: float = 0.0,
+        bias: bool = True,
+        pair_dim: int | None = None,
+        pair_norm: nn.Module | None = None,
+        gate: nn.Module | None = None,
+        backend: str = "auto",
     ) -> None:
         super().__init__(dim, num_heads, None, None, dropout, backend)
         self._add_projections(bias)
+        self._add_options(pair_dim, pair_norm, gate, bias)
 
     def forward(
         self,
@@ -133,6 +173,7 @@ class SpatialAttention(SelfAttention):
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         pair_bias: Tensor | None = None,
+        pairs: Pairs | None = None,
         scope: Scope | None = None,
     ) -> Tensor:
         """Return a tensor like ``x``: 0 at absent tokens and at those with nothing to read.
@@ -143,8 +184,9 @@ class SpatialAttention(SelfAttention):
             key_mask: ``(batch, time, agents)``, bool. True: the token may be read.
             pair_bias: 5-D, broadcasts to ``(batch, time, heads, agents, agents)``, queries first. It is
                 added to the logits, and ``-inf`` forbids a pair.
+            pairs: Read only these agents. Masks and the bias still apply.
         """
-        return self._call(x, Inputs(None, mask, key_mask, pair_bias=pair_bias), scope)
+        return self._call(x, Inputs(None, mask, key_mask, pair_bias=pair_bias, spatial_pairs=pairs), scope)
 
     def attention_weights(
         self,
@@ -153,7 +195,8 @@ class SpatialAttention(SelfAttention):
         mask: Tensor | None = None,
         key_mask: Tensor | None = None,
         pair_bias: Tensor | None = None,
+        pairs: Pairs | None = None,
         scope: Scope | None = None,
     ) -> Tensor:
         """Return ``(batch, time, heads, agents, agents)`` weights before dropout, queries first."""
-        return self._weights(x, Inputs(None, mask, key_mask, pair_bias=pair_bias), scope)
+        return self._weights(x, Inputs(None, mask, key_mask, pair_bias=pair_bias, spatial_pairs=pairs), scope)

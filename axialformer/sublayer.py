@@ -30,6 +30,10 @@ class Residual(NamedTuple):
 
     norm: nn.Module | None
     dropout: Dropout | None
+    condition: tuple[Tensor, ...] | None = None  # each row's shift, scale and gate
+
+    def conditioned(self, x: Tensor) -> Tensor:
+        return x if self.condition is None else torch.addcmul(x + self.condition[0], x, self.condition[1])
 
 
 class Rows(NamedTuple):
@@ -46,10 +50,10 @@ class Rows(NamedTuple):
         """Run a function of rows, inside the norm and residual if there are any."""
         if self.residual is None:
             return part(self.tokens)
-        norm, dropout = self.residual
-        return self.tokens + drop(
-            part(self.tokens if norm is None else normed(self.plan, norm, self.tokens)), dropout
-        )
+        norm, dropout, condition = self.residual
+        x = self.tokens if norm is None else self.residual.conditioned(normed(self.plan, norm, self.tokens))
+        update = drop(part(x), dropout)
+        return self.tokens + (update if condition is None else update * condition[2])
 
 
 def check_like_weights(name: str, x: Tensor, module: nn.Module) -> None:
@@ -97,7 +101,7 @@ def feed_forward(module: nn.Module, rows: Rows) -> Tensor:
 def fused(rows: Rows, **stages: Any) -> Tensor:
     """Run the projections and the core in ``stages`` as one kernel, with the norm and residual if it can."""
     tokens, residual = rows.tokens, rows.residual
-    if residual is not None:
+    if residual is not None and residual.condition is None:
         norm = {} if residual.norm is None else _norm_weights(residual.norm, tokens)
         if norm is not None:
             if residual.dropout is not None:

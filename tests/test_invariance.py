@@ -7,7 +7,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.cases import BACKENDS, DEVICE, KINDS, assert_close, cases, cast, on_backend, precision, running, taken
+from tests.support.cases import (
+    BACKENDS,
+    DEVICE,
+    KINDS,
+    assert_close,
+    cases,
+    cast,
+    on_backend,
+    precision,
+    running,
+    taken,
+)
 
 
 def over_everything(kinds=KINDS):

@@ -38,7 +38,9 @@ def test_a_hooked_rotation_is_called():
     expected = model(**inputs)
     rotaries = {model.blocks[0].temporal.rotary, model.blocks[0].cross.rotary}
     for result, wanted in ((lambda x, y: y, expected), (lambda x, y: x[0], unrotated(**inputs))):
-        handles = [each.register_forward_hook(lambda _, x, y, result=result: result(x, y)) for each in rotaries]
+        handles = [
+            each.register_forward_hook(lambda _, x, y, result=result: result(x, y)) for each in rotaries
+        ]
         assert_close(model(**inputs), wanted, 1e-5)
         for handle in handles:
             handle.remove()

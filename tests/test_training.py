@@ -51,9 +51,7 @@ def test_gradients_under_dropout_match_finite_differences(backend):
         torch.manual_seed(1)
         return model(x, mask=mask)
 
-    assert torch.autograd.gradcheck(
-        seeded, torch.randn(1, 8, 3, 4).double().requires_grad_(), fast_mode=True
-    )
+    assert torch.autograd.gradcheck(seeded, torch.randn(1, 8, 3, 4).double().requires_grad_(), fast_mode=True)
 
 
 @pytest.mark.parametrize("backend", ["auto", "sdpa"])
@@ -94,7 +92,9 @@ def test_absent_tokens_are_not_computed(backend, variant):
 
     torch.compiler.reset()
     with torch.no_grad():
-        (torch.compile(call, fullgraph=True, backend=watching) if variant == "compiled" else watching(call))(x)
+        (torch.compile(call, fullgraph=True, backend=watching) if variant == "compiled" else watching(call))(
+            x
+        )
     assert max(rows) == mask.sum()
 
 
@@ -138,7 +138,7 @@ def test_changing_a_weight_before_backward_is_an_error(checkpoint):
     y = model(torch.randn(2, 5, 3, 8))
     with torch.no_grad():
         model.blocks[0].feed_forward[0].weight.mul_(2)
-    with pytest.raises(RuntimeError, match="in ?place"):
+    with pytest.raises(RuntimeError, match=r"in ?place"):
         y.sum().backward()
 
 

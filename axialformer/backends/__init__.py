@@ -8,8 +8,13 @@ dtype, with any strides. The pattern has no empty axis, but there may be no rows
 
 What a query may not read changes nothing in its result, even if it is NaN. A head with nothing to read gets
 0. A query at a gap may get anything finite.
+
+A back end with kernels for listed pairs also has ``attend_pairs(query, key, value, links, features, weight,
+dropout)``. ``features`` is None or ``(pairs, pair_dim)``. Times ``weight``, ``(heads, 2, head_dim, pair_dim)``,
+they give what is added to a pair's key and value. Both may have any float dtype.
 """
 
+from collections.abc import Callable
 from types import ModuleType
 
 from torch import Tensor
@@ -37,6 +42,13 @@ def attend(
         inputs = (key, value) if pattern.bias is None else (key, value, pattern.bias)
         return query.where(query.new_zeros((), dtype=bool), sum(each[:0].sum() for each in inputs).to(query))
     return backend.attend(query, key, value, pattern, dropout)
+
+
+def pair_kernel(name: str, query: Tensor) -> Callable[..., Tensor] | None:
+    """The back end's ``attend_pairs``, or None for the plain torch of ``edges``."""
+    if name in ("sdpa", "xformers"):
+        raise RuntimeError(f'backend={name!r} cannot run this input:\n- it takes no pairs: use "auto"')
+    return getattr(_chosen(name, query), "attend_pairs", None)
 
 
 def _chosen(name: str, query: Tensor) -> ModuleType:

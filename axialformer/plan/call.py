@@ -40,12 +40,14 @@ class Plan:
         dense: bool = False,
     ) -> None:
         backends = {vars(part).get("backend") for part in parts} - {None}
-        blind = is_blind(x)
+        fixed = cache is not None and cache.fixed
+        blind = is_blind(x) or (fixed and torch.compiler.is_compiling())
         valueless = x.is_meta or not (torch.compiler.is_compiling() or is_ordinary(x))
         self.x, self.inputs, self.cache = x, inputs, cache
-        self.dense, self.blind = dense, blind
+        self.dense, self.blind = dense or fixed, blind
         self.packing = Packing.of(x, inputs.mask, blind or valueless or "reference" in backends)
-        self.fuses = bool(backends) and backends <= {"auto", "cpu"} and not cpu.refusals(x)
+        whole = self.packing.mask is None or self.packing.slots is not None  # every row is a token
+        self.fuses = whole and bool(backends) and backends <= {"auto", "cpu"} and not cpu.refusals(x)
         self.seed = new_seed(x.device) if any(part.training and part.dropout for part in parts) else None
         self._shared: dict[Hashable, Any] = {}
 

@@ -3,16 +3,16 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from axialformer.plan.modes import is_blind, is_eager
+from axialformer.plan.modes import is_blind, is_eager, is_exporting, opaque
 
 _INT64 = torch.iinfo(torch.int64)
 _EXACT_IN_FLOAT32 = 2**24
-_COARSE = "float32 is too coarse there to tell nearby times apart. Keep the clock in float64 or integers"
+COARSE = "float32 is too coarse there to tell nearby times apart. Keep the clock in float64 or integers"
 
 
 class Reach(NamedTuple):
@@ -31,27 +31,27 @@ def extremes(dtype: torch.dtype) -> tuple[float, float]:
     return limits.min, limits.max
 
 
-def frame_clock(times: Tensor, exists: Tensor | None, scales: list[float]) -> Tensor:
+def frame_clock(times: Tensor, exists: Tensor | None, scales: list[float], blind: bool = False) -> Tensor:
     """Check ``(batch, time)`` times, and keep them sorted by giving an empty frame the time before it."""
     if exists is not None:
         times = times.where(exists, extremes(times.dtype)[0])
-    return checked(times.detach(), exists, "times", scales, True)
+    return checked(times.detach(), exists, "times", scales, True, blind)
 
 
-def context_clock(times: Tensor, readable: Tensor | None, scales: list[float]) -> Tensor:
+def context_clock(times: Tensor, readable: Tensor | None, scales: list[float], blind: bool) -> Tensor:
     """Check ``(batch, length)`` times, and date masked context after everything else."""
     if readable is not None:
         times = times.where(readable, extremes(times.dtype)[1])
-    return checked(times.detach(), readable, "context_times", scales, False)
+    return checked(times.detach(), readable, "context_times", scales, False, blind)
 
 
-def rotation_clock(times: Tensor, real: Tensor | None, name: str, min_period: float) -> Tensor:
+def rotation_clock(times: Tensor, real: Tensor | None, name: str, min_period: float, blind: bool) -> Tensor:
     """Check times that will become angles, and put 0 where they are masked."""
     times = times if real is None else times.where(real, 0)
     if not times.is_floating_point():
         return times
     fixed = times.detach()
-    return checked(fixed, real, name, [float(min_period)], False) + (times - fixed)
+    return checked(fixed, real, name, [float(min_period)], False, blind) + (times - fixed)
 
 
 def in_range(times: Tensor) -> Tensor:
@@ -59,9 +59,9 @@ def in_range(times: Tensor) -> Tensor:
     if times.dtype != torch.float32:
         return times
     fixed = times.detach()
-    return checked(fixed.nan_to_num(0, 0, 0).reshape(1, -1), None, "times", [], False).view_as(times) + (
-        times - fixed
-    )
+    return checked(
+        fixed.nan_to_num(0, 0, 0).reshape(1, -1), None, "times", [], False, is_blind(times)
+    ).view_as(times) + (times - fixed)
 
 
 def edge(times: Tensor, sign: int, reach: float, key_dtype: torch.dtype) -> Tensor:
@@ -80,7 +80,8 @@ def edge(times: Tensor, sign: int, reach: float, key_dtype: torch.dtype) -> Tens
         )
     if reach > 0:
         times = times.double()
-        return times + sign * (reach + _slack(times, reach, torch.float32 in dtypes))
+        exact: Any = times.new_tensor(reach) if is_exporting() else reach  # ONNX rounds a number to float32
+        return times + sign * (exact + _slack(times, reach, torch.float32 in dtypes))
     # A reach of 0 involves no arithmetic, so it gets no slack. Two float dtypes compare as the coarser.
     if dtypes == (torch.float64, torch.float32):
         return times.float()  # and not back again: a compiler would drop both casts
@@ -139,7 +140,9 @@ def too_coarse(times: Tensor, real: Tensor | None, scales: Sequence[float], span
         coarse = coarse | (_slack(times, scale, True) > scale / 10)
     if span:
         marked = times if real is None else times.where(real, math.nan)
-        gaps = marked - marked.roll(1, 1)
+        gaps = marked - marked.index_select(
+            1, (torch.arange(times.shape[1], device=times.device) - 1).clamp(min=0)
+        )
         gaps = gaps.where(gaps > 0, 0)
         for scale in scales:
             # Slack passes half the median gap where it passes half of every other gap. Each clip has its most.
@@ -155,7 +158,7 @@ def too_coarse(times: Tensor, real: Tensor | None, scales: Sequence[float], span
     return coarse
 
 
-def refuse(name: str, times: Tensor, wrong: Tensor, real: Tensor | None, problem: str = _COARSE) -> None:
+def refuse(name: str, times: Tensor, wrong: Tensor, real: Tensor | None, problem: str = COARSE) -> None:
     wrong = wrong if real is None else wrong & real
     if wrong.any():
         clip, index = wrong.nonzero()[0].tolist()
@@ -209,21 +212,17 @@ def _warn_if_apart(
     return events.clone()
 
 
-def _operator(name: str, function: object) -> object:
-    """A compiled graph cannot branch on values, so it calls a check as one opaque operator."""
-    return torch.library.custom_op(
-        f"axialformer::{name}", function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
-    )
+_check_op = opaque("check_clock", _check, lambda times, *_: times.new_empty(times.shape))
+_warn_op = opaque(
+    "compare_clocks", _warn_if_apart, lambda frames, exists, events, *_: torch.empty_like(events)
+)
 
 
-_check_op, _warn_op = _operator("check_clock", _check), _operator("compare_clocks", _warn_if_apart)
-_check_op.register_fake(lambda times, *_: times.new_empty(times.shape))
-_warn_op.register_fake(lambda frames, exists, events, *_: torch.empty_like(events))
-
-
-def checked(times: Tensor, real: Tensor | None, name: str, scales: list[float], in_order: bool) -> Tensor:
+def checked(
+    times: Tensor, real: Tensor | None, name: str, scales: list[float], in_order: bool, blind: bool
+) -> Tensor:
     """Raise an error or, where none can be raised, return NaN for each time that is refused."""
-    if not is_blind(times):
+    if not blind:
         return (_check if is_eager(times) else _check_op)(times, real, name, scales, in_order)
     if not times.is_floating_point():
         return times
@@ -242,8 +241,6 @@ def compared(
     live: bool,
 ) -> Tensor:
     """Return the events' times, with a warning if they seem to be on another clock."""
-    if is_blind(events):
-        return events
     fixed = events.detach()
     same = (_warn_if_apart if is_eager(events) else _warn_op)(
         frames.detach(), exists, fixed, readable, scales, live

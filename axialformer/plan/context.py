@@ -19,6 +19,7 @@ class Context(NamedTuple):
     clock: Tensor | None = None  # (batch or 1, length): the time at each position, for a window
     times: Tensor | None = None  # (batch or 1, length), in the caller's order, for a rotation
     used: Tensor | None = None  # (batch, length): whether anybody may read the item
+    order: Tensor | None = None  # (batch or 1, length): the item at each position, if they have been sorted
 
 
 def prepared_context(plan: Plan, context_dim: int, reach: Reach | None, rotates: bool) -> Context:
@@ -50,17 +51,16 @@ def prepared_context(plan: Plan, context_dim: int, reach: Reach | None, rotates:
     if reach is None and not rotates:
         return Context(features, sound, keys)
 
-    scales = [] if reach is None else reach.limits()
-    times = compared(
-        plan.frame_times(), plan.frames_exist(), _times(plan, length), used, scales, plan.cache is not None
-    )
-    clock = None if reach is None else context_clock(times, used, scales)
-    if clock is not None and not spells_out(plan):
+    times, scales, order = _times(plan, length), [] if reach is None else reach.limits(), None
+    if not plan.blind and length != 0:
+        times = compared(plan.frame_times(), plan.frames_exist(), times, used, scales, plan.cache is not None)
+    clock = None if reach is None else context_clock(times, used, scales, plan.blind)
+    if clock is not None and plan.cache is None and not spells_out(plan):  # a stream sorts its own
         clock, order = clock.sort(dim=1, stable=True)
         keys = keys._replace(
             rows=keys.rows.gather(2, order[:, None].expand(batch, groups, length)), grid=None
         )
-    return Context(features, sound, keys, clock, times, used)
+    return Context(features, sound, keys, clock, times, used, order)
 
 
 def _features(plan: Plan, context_dim: int) -> Tensor:
@@ -87,7 +87,7 @@ def _times(plan: Plan, length: int) -> Tensor:
             "that limits the future. For a context with no times, such as a map, pass context_window=Window() "
             "to a stack or window=Window() to a layer"
         )
-    counts_frames = plan.inputs.times is None if plan.cache is None else plan.cache.frames is not None
+    counts_frames = plan.inputs.times is None if plan.cache is None else plan.cache.counts_frames
     if counts_frames and times.is_floating_point() and length != 0:
         raise ValueError(
             f"times is needed beside context_times in {times.dtype}, got None: a frame's time would be its "

@@ -1,5 +1,7 @@
 """How a call is being run, which decides whether shapes and branches may follow the data."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -33,3 +35,22 @@ def is_eager(tensor: Tensor) -> bool:
 def is_eager_cpu(tensor: Tensor) -> bool:
     """Whether Python may read its values, and need not wait for them."""
     return tensor.is_cpu and is_eager(tensor)
+
+
+def opaque(
+    name: str, function: Callable[..., Tensor], shaped: Callable[..., Tensor]
+) -> Callable[..., Tensor]:
+    """A compiled graph cannot branch on values, so it calls a check as one operator."""
+    tags = (torch.Tag.cudagraph_unsafe,)
+    operator = torch.library.custom_op(f"axialformer::{name}", function, mutates_args=(), tags=tags)
+    operator.register_fake(shaped)
+    return operator
+
+
+def constant(number: float) -> float:
+    """Dynamo loses track of a symbolic float that two checkpointed blocks give to an operator."""
+    if not torch.compiler.is_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)

@@ -49,3 +49,25 @@ class Pattern(NamedTuple):
     first: Tensor | None = None
     end: Tensor | None = None
     bias: Tensor | None = None
+
+
+class Links(NamedTuple):
+    """Listed pairs of rows, sorted by query. They take the place of a pattern's sequences.
+
+    Attributes:
+        queries: ``(pairs,)``: the row that reads, or ``GAP`` if the pair is not read.
+        keys: ``(pairs,)``: the row that is read, and ``GAP`` at the same pairs.
+        offsets: ``(query rows + 1,)``: row ``i`` has the pairs from ``offsets[i]`` to ``offsets[i + 1]``, among
+            which there may be gaps. So may there be before the first row's.
+        order: ``(pairs,)``: each pair's row of features. It is a permutation.
+        gaps: Whether there may be any.
+        bias: ``(pairs, heads or 1)``, float32 or float64, added to the logits. ``-inf`` forbids a pair to a
+            head, but never to all heads. It is 0 at gaps, and each query's largest is 0.
+    """
+
+    queries: Tensor
+    keys: Tensor
+    offsets: Tensor
+    order: Tensor
+    gaps: bool = False
+    bias: Tensor | None = None

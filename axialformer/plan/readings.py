@@ -9,6 +9,7 @@ from torch import Tensor
 
 from axialformer.plan.call import Plan
 from axialformer.plan.clocks import Reach, dense_window, frame_clock, spans
+from axialformer.plan.links import Listed, Numbering, listed
 from axialformer.plan.modes import is_eager_cpu, is_exporting
 from axialformer.plan.patterns import GAP, Pattern, Sequences
 from axialformer.plan.rows import Axis, along
@@ -18,6 +19,7 @@ class Reading(NamedTuple):
     axis: Axis
     pattern: Pattern
     reads: Tensor | None  # (count, 1): whether a row has anything to read; None if all do
+    listed: Listed | None = None  # if only listed pairs are read
 
 
 def sorted_frames(plan: Plan, reach: Reach) -> Tensor:
@@ -27,7 +29,7 @@ def sorted_frames(plan: Plan, reach: Reach) -> Tensor:
         return plan.frame_times()
     if plan.cache is not None and times is plan.cache.times:
         return plan.cache.clock
-    clock = plan.once(("frames", *reach), frame_clock, times, plan.frames_exist(), reach.limits())
+    clock = plan.once(("frames", *reach), frame_clock, times, plan.frames_exist(), reach.limits(), plan.blind)
     return clock if plan.cache is None else clock.maximum(plan.cache.before)
 
 
@@ -47,15 +49,32 @@ def self_reading(plan: Plan, axis: Axis, reach: Reach | None) -> Reading:
     bias = plan.inputs.pair_bias if axis == "agents" else None
     clock = None if reach is None else sorted_frames(plan, reach)
     pattern = _pattern(plan, axis, own_keys(plan, axis), clock, reach, bias)
-    reads_itself = plan.inputs.key_mask is None and bias is None
-    return Reading(axis, pattern, None if reads_itself else _reads(plan, axis, pattern))
+    name = "spatial_pairs" if axis == "agents" else "temporal_pairs"
+    if plan.inputs.key_mask is None and bias is None and getattr(plan.inputs, name) is None:
+        return Reading(axis, pattern, None)  # every token reads itself
+    return _reading(plan, axis, pattern, name, None)
 
 
-def other_reading(plan: Plan, keys: Sequences, clock: Tensor | None, reach: Reach | None) -> Reading:
+def other_reading(
+    plan: Plan,
+    keys: Sequences,
+    clock: Tensor | None,
+    reach: Reach | None,
+    pairs: str,
+    numbering: Numbering | None,
+) -> Reading:
     """Tokens read a context or a stream's memory, with one sequence for each clip or for each agent."""
     axis: Axis = "clip" if keys.rows.shape[1] == 1 else "time"
-    pattern = _pattern(plan, axis, keys, clock, reach, None)
-    return Reading(axis, pattern, _reads(plan, axis, pattern))
+    return _reading(plan, axis, _pattern(plan, axis, keys, clock, reach, None), pairs, numbering)
+
+
+def _reading(plan: Plan, axis: Axis, pattern: Pattern, name: str, numbering: Numbering | None) -> Reading:
+    """``name`` is the input that may list pairs."""
+    pairs = getattr(plan.inputs, name)
+    if pairs is None:
+        return Reading(axis, pattern, _reads(plan, axis, pattern))
+    links = listed(plan, name, pairs, axis, pattern, numbering)
+    return Reading(axis, pattern, links.reads, links)
 
 
 def _pattern(

@@ -1,6 +1,7 @@
 """What a step's queries read: the remembered entries, and the new ones."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,9 +9,11 @@ from torch import Tensor
 from axialformer.plan.call import Plan
 from axialformer.plan.clocks import Reach, edge
 from axialformer.plan.context import Context
+from axialformer.plan.links import Numbering
 from axialformer.plan.patterns import GAP, Sequences
 from axialformer.plan.readings import Reading, other_reading, own_keys, sorted_frames
 from axialformer.stream.cache import Cache, Memory
+from axialformer.stream.fixed import restored
 from axialformer.stream.ledger import Ledger
 
 _Recalled = tuple[Reading, Ledger, int | Tensor]
@@ -18,80 +21,112 @@ _WHOLE_PAST = Reach(math.inf, 0)
 
 
 def recall_frames(plan: Plan, reach: Reach | None) -> tuple[Reading, Memory]:
-    cache, old = _next(plan)
-    reading, ledger, kept = plan.once(
-        ("recall", id(old), reach), _with_frames, plan, old, reach or _WHOLE_PAST
-    )
-    return reading, Memory(cache, ledger, kept)
+    return _recall(plan, _with_frames, reach, reach or _WHOLE_PAST)
 
 
 def recall_context(
     plan: Plan, context: Context, reach: Reach | None, rotates: bool
 ) -> tuple[Reading, Memory]:
-    cache, old = _next(plan)
-    key = ("recall", id(old), id(context))
-    reading, ledger, kept = plan.once(key, _with_context, plan, cache, old, context, reach, rotates)
+    return _recall(plan, _with_context, (reach, rotates, context.features.shape[3]), context, reach, rotates)
+
+
+def _recall(
+    plan: Plan, work: Callable[..., _Recalled], key: object, *arguments: object
+) -> tuple[Reading, Memory]:
+    cache = plan.cache
+    assert cache is not None
+    held = cache.next()
+    old = None if held is None else held.ledger
+    if cache.fixed:
+        old = held.ledger._replace(times=restored(held.ledger.times, cache.clock.dtype))
+        reading, ledger, kept = work(plan, cache, old, *arguments)
+    else:
+        reading, ledger, kept = plan.once((work, id(old), key), work, plan, cache, old, *arguments)
     return reading, Memory(cache, ledger, kept)
 
 
-def _next(plan: Plan) -> tuple[Cache, Ledger | None]:
-    assert plan.cache is not None
-    held = plan.cache.next()
-    return plan.cache, None if held is None else held.ledger
+def _entries(times: Tensor, rows: Tensor, size: int, personal: bool) -> Ledger:
+    batch, _, length = rows.shape
+    numbers = torch.arange(length, device=rows.device).expand(batch, length)
+    flags, seen = (
+        rows.new_full((batch, length), personal, dtype=torch.bool),
+        rows.new_full((batch, 1), length),
+    )
+    return Ledger(times.expand(batch, length), rows, flags, numbers, seen, size)
 
 
-def _with_frames(plan: Plan, old: Ledger | None, reach: Reach) -> _Recalled:
-    clock, slots = sorted_frames(plan, reach), plan.packing.slots
-    size = plan.packing.rows.numel() if slots is None else len(slots)
-    new = Ledger(clock, own_keys(plan, "time").rows, torch.ones_like(clock, dtype=torch.bool), size)
-    return _read(plan, *_advanced(plan, old, new, reach), reach, False)
+def _with_frames(plan: Plan, cache: Cache, old: Ledger | None, reach: Reach) -> _Recalled:
+    size = plan.packing.rows.numel() if plan.packing.slots is None else len(plan.packing.slots)
+    new = _entries(sorted_frames(plan, reach), own_keys(plan, "time").rows, size, True)
+    return _advanced(plan, cache, old, new, reach, "temporal_pairs")
 
 
 def _with_context(
     plan: Plan, cache: Cache, old: Ledger | None, context: Context, reach: Reach | None, rotates: bool
 ) -> _Recalled:
-    rows, inputs = context.keys.rows, plan.inputs
-    batch, _, length = rows.shape
+    rows, given, mask = context.keys.rows, plan.inputs.context, plan.inputs.context_mask
     owed = None if reach is not None else _owed(plan, cache, old, rows)
-    if old is not None and not length:
-        return _read(plan, old if owed is None else old._replace(owed=owed), 0, reach, True)
-    times = rows.new_zeros((1, length)) if context.clock is None else context.clock
-    personal = (inputs.context is not None and inputs.context.dim() == 4) or (
-        inputs.context_mask is not None and inputs.context_mask.dim() == 3
-    )
-    flags = rows.new_full((batch, length), personal, dtype=torch.bool)
-    new = Ledger(times.expand(batch, length), rows, flags, context.features.shape[:3].numel(), rotates, owed)
-    return _read(plan, *_advanced(plan, old, new, reach or _WHOLE_PAST), reach, True)
+    if old is not None and rows.shape[2] == 0:
+        same = old if owed is None else old._replace(owed=owed)
+        return _read(plan, same, reach, "context_pairs"), _stored(cache, same), 0
+    personal = (given is not None and given.dim() == 4) or (mask is not None and mask.dim() == 3)
+    if personal and cache.fixed:
+        raise ValueError("a state of fixed size takes a context and a context_mask that all agents share")
+    times = cache.clock.new_zeros((1, 1)) if context.clock is None else context.clock
+    size = context.features.shape[0] * context.features.shape[1] * context.features.shape[2]
+    new = _entries(times, rows, size, personal)._replace(rotated=rotates, shared=personal, owed=owed)
+    return _advanced(plan, cache, old, new, reach, "context_pairs")
 
 
 def _owed(plan: Plan, cache: Cache, old: Ledger | None, rows: Tensor) -> Tensor:
     """Check that a timeless context comes with its readers' first frames, and return who still waits."""
-    gets, present = (rows != GAP).any(2), (plan.packing.rows != GAP).any(1)
+    gets, present = (rows != GAP).sum(2) > 0, (plan.packing.rows != GAP).any(1)
     owed = torch.ones_like(present) if old is None or old.owed is None else old.owed
-    if (gets & cache.started).any():
-        raise ValueError(
+    cache.refuse(
+        gets & cache.started,
+        lambda _: (
             "context must come with its readers' first frames when cross-attention has no window, since "
             "earlier frames would have read it. For events that arrive later, use Window(future=0)"
-        )
+        ),
+    )
     if plan.inputs.context is not None:
         begins = present.any(1, keepdim=True) & ~cache.started.any(1, keepdim=True)
         return owed & ~(gets | present | begins)
-    if (owed & present).any():
-        clip = int((owed & present).any(1).nonzero()[0])
-        raise ValueError(
-            f"context is needed, got None: clip {clip} or one of its slots starts anew, and cross-attention with "
-            "no window gets its context with its readers' first frames. If there is none, pass one of length 0"
-        )
+    cache.refuse(
+        owed & present,
+        lambda clip: (
+            f"context is needed, got None: clip {clip} or one of its slots starts anew, and cross-attention "
+            "with no window gets its context with its readers' first frames. If there is none, pass one of length 0"
+        ),
+    )
     return owed
 
 
-def _advanced(plan: Plan, old: Ledger | None, new: Ledger, reach: Reach) -> tuple[Ledger, int | Tensor]:
-    """Join the ledgers, and drop what no frame of this step or a later one can read."""
-    assert plan.cache is not None
-    soonest = sorted_frames(plan, reach)[:, :1] if plan.x.shape[1] else plan.cache.before
-    return (new if old is None else old.joined(new)).pruned(edge(soonest, -1, reach.past, new.times.dtype))
+def _advanced(
+    plan: Plan, cache: Cache, old: Ledger | None, new: Ledger, reach: Reach | None, pairs: str
+) -> _Recalled:
+    """Join the ledgers, and drop what is too old to be read again."""
+    joined, limit = new if old is None else old.joined(new), reach or _WHOLE_PAST
+    clock = torch.cat((cache.before, sorted_frames(plan, limit)), 1)
+    if old is None or not cache.fixed:
+        soonest = clock[:, 1:2] if clock.shape[1] > 1 else clock
+        ledger, kept = joined.pruned(edge(soonest, -1, limit.past, new.times.dtype))
+        return _read(plan, ledger, reach, pairs), ledger, kept
+    length = old.times.shape[1]
+    ledger, rows, overflows = joined.trimmed(
+        edge(clock.amax(1, keepdim=True), -1, limit.past, new.times.dtype), length
+    )
+    size = "frames" if pairs == "temporal_pairs" else "context_length"
+    cache.refuse(
+        overflows, lambda clip: f"the state is too small: clip {clip} must remember more than {size}={length}"
+    )
+    return _read(plan, joined, reach, pairs), _stored(cache, ledger), rows
 
 
-def _read(plan: Plan, ledger: Ledger, kept: int | Tensor, reach: Reach | None, shared: bool) -> _Recalled:
-    keys = Sequences(ledger.rows, gaps=True, shared=shared and ledger.rows.shape[1] > 1)
-    return other_reading(plan, keys, ledger.times, reach), ledger, kept
+def _stored(cache: Cache, ledger: Ledger) -> Ledger:
+    return ledger._replace(times=ledger.times.double()) if cache.fixed else ledger
+
+
+def _read(plan: Plan, ledger: Ledger, reach: Reach | None, pairs: str) -> Reading:
+    keys = Sequences(ledger.rows, gaps=True, shared=ledger.shared)
+    return other_reading(plan, keys, ledger.times, reach, pairs, Numbering(ledger.numbers, ledger.seen))

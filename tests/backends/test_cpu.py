@@ -53,7 +53,10 @@ def test_a_default_block_is_four_kernels():
     with torch.no_grad(), Watch() as watched:
         stack().blocks[0](**example())
     names = [name for name, _ in watched.sizes]
-    assert (names.count("cpu_sublayer"), names.count("addmm")) == (4 * 3, 1)  # three results each; the context
+    assert (names.count("cpu_sublayer"), names.count("addmm")) == (
+        4 * 3,
+        1,
+    )  # three results each; the context
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 7, 40])
@@ -139,7 +142,9 @@ def test_a_fused_sublayers_dropout_has_its_rate_and_backward_drops_the_same():
     nn.init.zeros_(narrow.weight), nn.init.ones_(narrow.bias)
     temporal = af.TemporalAttention(40, 1, bias=False)
     nn.init.zeros_(temporal.out_proj.weight)
-    block = af.AxialBlock(40, temporal=temporal, feed_forward=nn.Sequential(widen, nn.GELU(), narrow), dropout=0.25)
+    block = af.AxialBlock(
+        40, temporal=temporal, feed_forward=nn.Sequential(widen, nn.GELU(), narrow), dropout=0.25
+    )
     kept = block(torch.zeros(5, 100, 20, 40)).flatten(0, 2)
     assert_close(kept.unique(), torch.tensor([0, 4 / 3]), 1e-6)
     assert_close(kept.mean(0), torch.ones(40), 0.03)
@@ -171,7 +176,9 @@ def test_backward_keeps_two_tensors_for_each_attention_and_one_for_the_rest():
 def test_the_operator_passes_opcheck():
     weights = {"inward_weight": torch.randn(12, 8, requires_grad=True), "outward_weight": torch.randn(8, 12)}
     call = ops.Call(torch.randn(5, 8, requires_grad=True), core=job.GELU, residual=True, **weights)
-    assert set(torch.library.opcheck(torch.ops.axialformer.cpu_sublayer, (True, *call)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.axialformer.cpu_sublayer, (True, *call)).values()) == {
+        "SUCCESS"
+    }
 
 
 def test_weights_of_the_wrong_shape_never_reach_a_kernel():

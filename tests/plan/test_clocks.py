@@ -2,7 +2,6 @@
 
 import math
 import warnings
-
 from functools import partial
 from unittest.mock import patch
 
@@ -118,7 +117,9 @@ def test_a_causal_stack_asks_for_event_times_unless_the_context_is_timeless():
 def test_work_outside_the_window_is_skipped(absent):
     def logits(time):
         window = af.Window(10, 10)
-        model = af.AxialTransformer(8, 1, 1, context_dim=8, window=window, context_window=window, backend="sdpa")
+        model = af.AxialTransformer(
+            8, 1, 1, context_dim=8, window=window, context_window=window, backend="sdpa"
+        )
         x, events = torch.randn(1, time, 2, 8), torch.randn(1, time // 4, 8)
         with torch.no_grad(), counting_sdpa() as kernel:
             model(x, events, mask=torch.rand(1, time, 2) >= absent, context_times=4 * torch.arange(time // 4))

@@ -12,50 +12,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import axialformer as af
-from tests.support.cases import BACKENDS, DEVICE, ROTARY, assert_close, cases, cast, differentiate, on_backend, precision, running
-
-
-def streamed(model, chunks, early, x, context=None, **inputs):
-    """Feed frames in chunks, and each event with the first chunk that can read it, or all early."""
-    batch, time = x.shape[:2]
-    state, outputs, start = None, [], 0
-    if context is not None:
-        exist = inputs.get("mask", x.new_ones(1, 1, 1, dtype=torch.bool)).any(2)
-        times = inputs.get("times", torch.arange(time, device=x.device)).expand(batch, time)
-        times = times.double().where(exist, -math.inf)
-        waiting = torch.ones_like(inputs["context_times"], dtype=torch.bool)
-    for size in chunks:
-        frames = slice(start, start + size)
-        start += size
-        new = {
-            name: inputs[name] if inputs[name].shape[1] == 1 < time else inputs[name][:, frames]
-            for name in ("mask", "key_mask", "pair_bias")
-            if name in inputs
-        }
-        if "times" in inputs:
-            new["times"] = inputs["times"][..., frames]
-        if context is not None:
-            due = waiting & (early | (inputs["context_times"] <= times[:, :start].amax(1, keepdim=True)))
-            waiting = waiting & ~due
-            if due.any() or state is None:
-                readable = inputs.get("context_mask", due)
-                readable = readable & (due if readable.dim() == 2 else due[..., None])
-                new |= {
-                    "context": context,
-                    "context_mask": readable,
-                    "context_times": inputs["context_times"],
-                }
-        y, state = model.step(x[:, frames], state, **new)
-        outputs.append(y)
-    return torch.cat(outputs, 1)
-
-
-@st.composite
-def chunkings(draw, time):
-    chunks = []
-    while sum(chunks) < time:
-        chunks.append(min(draw(st.sampled_from([1, 1, 2, 3, 7])), time - sum(chunks)))
-    return chunks
+from tests.support.cases import (
+    BACKENDS,
+    DEVICE,
+    ROTARY,
+    assert_close,
+    cases,
+    cast,
+    differentiate,
+    on_backend,
+    precision,
+    running,
+)
+from tests.support.streams import chunkings, streamed
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -299,7 +268,10 @@ def test_a_block_with_its_own_forward_refuses_to_stream(model):
 
 @pytest.mark.parametrize("name", ["blocks.0", "blocks.0.temporal", "blocks.1.cross", "blocks.1.spatial", ""])
 def test_a_hook_that_changes_a_result_does_so_in_a_step_too(model, name):
-    x, events = torch.randn(1, 5, 3, 8), {"context": torch.randn(1, 2, 8), "context_times": torch.tensor([[0, 3]])}
+    x, events = (
+        torch.randn(1, 5, 3, 8),
+        {"context": torch.randn(1, 2, 8), "context_times": torch.tensor([[0, 3]])},
+    )
     plain = model(x, **events)
     model.get_submodule(name).register_forward_hook(lambda _, __, y: y.flip(-1))
     assert not torch.allclose(model(x, **events), plain)
@@ -336,7 +308,9 @@ def test_a_reset_stream_asks_for_its_map(per_agent):
         with pytest.raises(ValueError, match="context is needed, got None: clip 0"):
             model.step(x, mapless)
     second_alone = torch.tensor([False, True]).view(2, 1, 1)
-    assert_close(model.step(x, state.reset(clip=0), mask=second_alone)[0][1], model.step(x, state)[0][1], 1e-5)
+    assert_close(
+        model.step(x, state.reset(clip=0), mask=second_alone)[0][1], model.step(x, state)[0][1], 1e-5
+    )
 
 
 def test_threads_can_continue_one_state(model):
@@ -369,3 +343,76 @@ def test_a_coarse_clock_is_refused_frame_by_frame_as_it_is_in_one_pass(model):
     run(5400)
     with pytest.raises(ValueError, match="float32 is too coarse"):
         run(200_000)
+
+
+def test_selected_clips_continue_their_own_pasts_and_share_them(model):
+    history, choice = [frame(time) for time in range(5)], [1, 0, 1, 1]
+    _, state = feed(model, None, history)
+    future = [frame(time, batch=4) for time in range(5, 14)]
+    repeated = [{name: value[choice] for name, value in each.items()} for each in history]
+    assert state.select(choice).nbytes == state.nbytes
+    assert_close(
+        feed(model, state.select(choice), future)[0], feed(model, None, repeated + future)[0][:, 5:], 1e-5
+    )
+    assert repr(state.select(torch.tensor([False, True]))).startswith("StreamState(batch=1,")
+    with pytest.raises(IndexError, match="clips must choose among 2 clips, got"):
+        state.select([2])
+
+
+def test_gradients_of_selected_clips_add_up_in_their_past(model):
+    past, future = torch.randn(1, 4, 3, 8, requires_grad=True), torch.randn(6, 2, 3, 8)
+    y, _ = model.train().step(future, model.step(past, None)[1].select([0] * 6))
+    whole = model(torch.cat((past.expand(6, -1, -1, -1), future), 1), torch.zeros(6, 0, 8))[:, 4:]
+    assert_close(*(torch.autograd.grad(each[..., 0].sum(), past) for each in (y, whole)), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["temporal", "cross"])
+@settings(max_examples=15)
+@given(data=st.data())
+def test_a_layer_streams_on_its_own(kind, data):
+    case = data.draw(cases(kind, causal=True))
+    chunks = data.draw(chunkings(case.inputs["x"].shape[1]))
+    assert_close(streamed(case.module, chunks, False, **case.inputs), case.run())
+
+
+class Doubled(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *arguments, **keywords):
+        return 2 * self.inner(*arguments, **keywords)
+
+    def step(self, *arguments, **keywords):
+        y, state = self.inner.step(*arguments, **keywords)
+        return 2 * y, state
+
+
+@pytest.mark.parametrize("name", ["blocks.0.temporal", "blocks.1.cross", "blocks.1"])
+def test_a_wrapper_with_a_step_streams_in_a_stack(model, name):
+    model.set_submodule(name, Doubled(model.get_submodule(name)))
+    x, events = (
+        torch.randn(2, 5, 3, 8),
+        {"context": torch.randn(2, 2, 8), "context_times": torch.tensor([[0, 2]] * 2)},
+    )
+    expected = model(x, **events)
+    assert_close(streamed(model, [2, 1, 2], False, x, **events), expected, 1e-5)
+    _, state = model.step(x[:, :3], None, **events)
+    assert_close(model.step(x[1:, 3:], state.select([1]).detach().to("cpu"))[0], expected[1:, 3:], 1e-5)
+    assert_close(model.step(x, state.reset(), **events)[0], expected, 1e-5)
+
+
+def test_a_subclass_with_its_own_forward_needs_its_own_step():
+    class Halved(af.TemporalAttention):
+        def forward(self, x):
+            return super().forward(x) / 2
+
+    class Streaming(Halved):
+        def step(self, x, state):
+            y, state = super().step(x, state)
+            return y / 2, state
+
+    x, layer = torch.randn(1, 3, 2, 8), Streaming(8, 2, window=af.CAUSAL)
+    assert_close(layer.step(x, None)[0], layer(x), 1e-6)
+    with pytest.raises(TypeError, match="Halved has its own forward, but no step"):
+        Halved(8, 2, window=af.CAUSAL).step(x, None)

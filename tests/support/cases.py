@@ -44,12 +44,19 @@ def on_backend(module, backend):
     return module
 
 
+LEARNT = ("x", "context", "pair_bias", "condition")
+
+
 def cast(inputs, dtype, device=DEVICE):
-    """Move the inputs, casting all but masks and clocks."""
-    return {
-        name: value.to(device, dtype if name in ("x", "context", "pair_bias") else None)
-        for name, value in inputs.items()
-    }
+    """Move the inputs, casting all but masks, clocks and indices."""
+
+    def moved(name, value):
+        if isinstance(value, af.Pairs):
+            value = value.to(device)
+            return value if value.features is None else value.with_features(value.features.to(dtype))
+        return value.to(device, dtype if name in LEARNT else None)
+
+    return {name: moved(name, value) for name, value in inputs.items()}
 
 
 # Which axes of each argument run over what.
@@ -81,14 +88,14 @@ def taken(inputs, axis, index):
 
 def differentiate(function, module, inputs):
     """Return the output and the gradient of every input and parameter, by name."""
-    inputs = {
-        name: value.detach().requires_grad_(name in ("x", "context", "pair_bias"))
-        for name, value in inputs.items()
-    }
-    output = function(**inputs)
-    sources = {name: value for name, value in inputs.items() if value.requires_grad} | dict(
-        module.named_parameters()
-    )
+    inputs, sources = dict(inputs), {}
+    for name, value in inputs.items():
+        if name in LEARNT:
+            inputs[name] = sources[name] = value.detach().requires_grad_()
+        elif isinstance(value, af.Pairs) and value.features is not None:
+            sources[name] = value.features.detach().requires_grad_()
+            inputs[name] = value.with_features(sources[name])
+    output, sources = function(**inputs), sources | dict(module.named_parameters())
     seed = torch.arange(output.numel(), dtype=torch.float64).sin().view(output.shape).to(output)
     gradients = torch.autograd.grad(output, list(sources.values()), seed)
     return {"output": output.detach(), **dict(zip(sources, gradients, strict=True))}
@@ -139,7 +146,7 @@ def poisoned(values, keep):
 
 
 @st.composite
-def cases(draw, kind, *, head_dim=4, longest=9, causal=False, large=False):
+def cases(draw, kind, *, head_dim=4, longest=9, causal=False, large=False, pair_dim=None):
     """A module and its inputs, with NaN and inf in everything that is masked."""
     torch.manual_seed(draw(st.integers(0, 2**16)))
     heads = draw(st.sampled_from([2, 1]))
@@ -158,13 +165,15 @@ def cases(draw, kind, *, head_dim=4, longest=9, causal=False, large=False):
             else {}
         )
         depth, norm_first = draw(st.integers(1, 2)), draw(st.booleans())
-        module = af.AxialTransformer(dim, heads, depth, ff_dim=8, norm_first=norm_first, **timed, **context)
+        module = af.AxialTransformer(
+            dim, heads, depth, ff_dim=8, norm_first=norm_first, pair_dim=pair_dim, **timed, **context
+        )
     elif kind == "spatial":
-        module = af.SpatialAttention(dim, heads, bias=draw(st.booleans()))
+        module = af.SpatialAttention(dim, heads, bias=draw(st.booleans()), pair_dim=pair_dim)
     elif kind == "temporal":
-        module = af.TemporalAttention(dim, heads, **timed)
+        module = af.TemporalAttention(dim, heads, pair_dim=pair_dim, **timed)
     else:
-        module = af.CrossAttention(dim, heads, context_dim=CONTEXT_DIM, **timed)
+        module = af.CrossAttention(dim, heads, context_dim=CONTEXT_DIM, pair_dim=pair_dim, **timed)
     module.double().train(draw(st.booleans()))
     for parameter in module.parameters():  # tell the norms apart
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -201,3 +210,32 @@ def cases(draw, kind, *, head_dim=4, longest=9, causal=False, large=False):
         stamps = (start + tick * torch.randint(-1, 2 * time, (batch, length))).to(clock or torch.int64)
         inputs["context_times"] = poisoned(stamps, readable.any(2))
     return Case(module, {name: value for name, value in inputs.items() if value is not None})
+
+
+def some_pairs(shape, share, pair_dim=None, dtype=torch.float64):
+    """A share of all ``(batch, time, agent, other)``, in no order."""
+    columns = (torch.rand(shape) < share).nonzero()
+    features = None if pair_dim is None else torch.randn(len(columns), pair_dim, dtype=dtype)
+    return af.Pairs(*[column.clone() for column in columns[torch.randperm(len(columns))].T.contiguous()], features)
+
+
+@st.composite
+def paired_cases(draw, kind, **options):
+    """A case whose layers read listed pairs, with NaN in the features of absent tokens' pairs."""
+    pair_dim = draw(st.sampled_from([5, None, 19]))
+    case = draw(cases(kind, pair_dim=pair_dim, **options))
+    grid = case.inputs["x"].shape[:3]
+    present = case.inputs.get("mask", torch.tensor(True)).expand(grid)
+    others = {"temporal": grid[1], "spatial": grid[2]}
+    if "context" in case.inputs:
+        others["context"] = case.inputs["context"].shape[1]
+    for role in others if kind == "stack" else ["context" if kind == "cross" else kind]:
+        if kind != "stack" or draw(st.sampled_from([True, True, False])):
+            share = draw(st.sampled_from([0.6, 1, 0.2, 0]))
+            pairs = some_pairs(
+                (*grid, others[role]), share, draw(st.sampled_from([pair_dim, pair_dim, None]))
+            )
+            if pairs.features is not None:
+                pairs = pairs.with_features(poisoned(pairs.features, present[pairs[:3]][:, None]))
+            case.inputs[f"{role}_pairs" if kind == "stack" else "pairs"] = pairs
+    return case

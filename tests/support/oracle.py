@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from axialformer import AxialBlock, AxialTransformer, SpatialAttention, TemporalAttention
+from axialformer import AxialBlock, AxialStack, SpatialAttention, TemporalAttention
 
 
 def rotate(x, times, rotary):
@@ -33,6 +33,17 @@ def softmax(logits, allowed):
     return powers / total.where(total > 0, 1)
 
 
+def added(layer, pairs, allowed):
+    """What the listed pairs add to keys and to values, as (batch, time, agent, other, heads, head_dim)."""
+    shape = (*allowed.shape, layer.num_heads, 2, layer.dim // layer.num_heads)
+    if pairs is None or pairs.features is None:
+        idle = sum(0 * weight.sum() for name, weight in layer.named_parameters() if name.startswith("pair_"))
+        return (torch.zeros((), dtype=torch.float64) + idle).expand(shape).unbind(5)
+    dense = pairs.features.new_zeros(*allowed.shape, layer.pair_dim).index_put(pairs[:4], pairs.features)
+    dense = dense.where(allowed[..., None], 0)
+    return layer.pair_proj(dense if layer.pair_norm is None else layer.pair_norm(dense)).view(shape).unbind(5)
+
+
 def attention(
     layer,
     x,
@@ -44,6 +55,7 @@ def attention(
     context_mask=None,
     context_times=None,
     pair_bias=None,
+    pairs=None,
 ):
     """Return the output and the weights."""
     batch, time, agents, dim = x.shape
@@ -71,38 +83,51 @@ def attention(
         query = rotate(query, times[:, :, None, None], layer.rotary)
         key = rotate(key, key_times[:, :, None, None], layer.rotary)
 
-    if isinstance(layer, SpatialAttention):
-        logits = torch.einsum("btahd,btkhd->bthak", query, key) / math.sqrt(size)
-        logits = logits if pair_bias is None else logits + pair_bias
-        weights = softmax(logits, mask[:, :, None, :, None] & readable[:, :, None, None, :])
-        mixed = torch.einsum("bthak,btkhd->btahd", weights, value)
-        reads = weights.sum((2, 4)) > 0
-    else:
-        logits = torch.einsum("btahd,bkahd->bahtk", query, key) / math.sqrt(size)
-        allowed = mask.mT[:, :, None, :, None] & readable.mT[:, :, None, None, :]
-        if layer.window is not None and key_times is not None:
-            allowed = allowed & inside(times, key_times, layer.window)[:, None, None]
-        weights = softmax(logits, allowed)
-        mixed = torch.einsum("bahtk,bkahd->btahd", weights, value)
-        reads = weights.sum((2, 4)).mT > 0
-    return layer.out_proj(mixed.flatten(-2)) * reads[..., None], weights
+    # Everything is by (batch, time, agent, other) from here.
+    across = isinstance(layer, SpatialAttention)
+    keys = "btkhd" if across else "bkahd"
+    allowed = mask[..., None] & (readable[:, :, None] if across else readable.mT[:, None])
+    if layer.window is not None and key_times is not None:
+        allowed = allowed & inside(times, key_times, layer.window)[:, :, None]
+    if pairs is not None:
+        allowed = allowed & torch.zeros_like(allowed).index_put(pairs[:4], torch.tensor(True))
+    logits = torch.einsum(f"btahd,{keys}->bthak", query, key)
+    if layer.pair_dim is not None:
+        to_keys, to_values = added(layer, pairs, allowed)
+        logits = logits + torch.einsum("btahd,btakhd->bthak", query, to_keys)
+    logits = logits / math.sqrt(size) + (pair_bias if across and pair_bias is not None else 0)
+    weights = softmax(logits, allowed[:, :, None])
+    mixed = torch.einsum(f"bthak,{keys}->btahd", weights, value)
+    if layer.pair_dim is not None:
+        mixed = mixed + torch.einsum("bthak,btakhd->btahd", weights, to_values)
+    result = layer.out_proj(mixed.flatten(-2)) * (weights.sum((2, 4)) > 0)[..., None]
+    return result, weights if across else weights.transpose(1, 3)
 
 
 def forward(module, x, context=None, **keywords):
-    if not isinstance(module, AxialBlock | AxialTransformer):
+    if not isinstance(module, AxialBlock | AxialStack):
         return attention(module, x, context, **keywords)[0]
     present = keywords.get("mask", torch.tensor(True))[..., None]
     x = x.where(present, 0)
-    if isinstance(module, AxialTransformer):
+    if isinstance(module, AxialStack):
         for block in module.blocks:
             x = forward(block, x, context, **keywords)
         return module.norm(x) * present
-    for name in ("temporal", "spatial", "cross", "feed_forward"):
+    condition = keywords.pop("condition", None)
+    roles = {"temporal": "temporal_pairs", "spatial": "spatial_pairs", "cross": "context_pairs"}
+    pairs = {name: keywords.pop(keyword, None) for name, keyword in roles.items()}
+    for name in (*roles, "feed_forward"):
         part, norm = getattr(module, name), getattr(module, f"{name}_norm")
-        if part is not None:
-            inner = F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias) if module.norm_first else x
-            x = x + (
-                part(inner) if name == "feed_forward" else attention(part, inner, context, **keywords)[0]
-            )
-            x = x if module.norm_first else norm(x)
+        if part is None:
+            continue
+        shift, scale, gate = 0, 0, 1
+        if module.condition_dim is not None:
+            projection = getattr(module, f"{name}_condition")
+            shift, scale, gate = projection(F.silu(condition.where(present, 0))).chunk(3, -1)
+        inner = norm(x) * (1 + scale) + shift if module.norm_first else x
+        if name == "feed_forward":
+            x = x + gate * part(inner)
+        else:
+            x = x + gate * attention(part, inner, context, pairs=pairs[name], **keywords)[0]
+        x = x if module.norm_first else norm(x) * (1 + scale) + shift
     return x * present

@@ -47,7 +47,9 @@ def expected(query, key, value, pattern: Pattern):
             added = bias.expand(full)[clip, group][:, asking][:, :, held]
             allowed = added != -math.inf
             if pattern.first is not None:
-                first, end = (each.cpu().expand_as(query_rows)[clip, group, asking, None] for each in pattern[2:4])
+                first, end = (
+                    each.cpu().expand_as(query_rows)[clip, group, asking, None] for each in pattern[2:4]
+                )
                 allowed = allowed & (held >= first) & (held < end)
             logits = torch.einsum("qhd,khd->hqk", query[readers], key[read]) / math.sqrt(query.shape[2])
             logits = (logits + added.where(allowed, 0)).where(allowed, -math.inf)

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from axialformer.backends.cpu import pair_ops
 from axialformer.backends.cpu import threads as threads  # it must hear of any fork after this import
 from axialformer.backends.cpu.job import CROSS
 from axialformer.backends.cpu.ops import Call, run
 from axialformer.dropout import Dropout
-from axialformer.plan.modes import is_blind, is_ordinary
-from axialformer.plan.patterns import GAP, Pattern
+from axialformer.plan.modes import constant, is_blind, is_ordinary
+from axialformer.plan.patterns import GAP, Links, Pattern
 
 _INSTALLED = importlib.util.find_spec("numba") is not None
 
@@ -52,3 +53,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
     )
     mixed = run(call).to(query.dtype)
     return mixed if present is None else mixed.where(present, 0)
+
+
+def attend_pairs(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    links: Links,
+    features: Tensor | None,
+    weight: Tensor | None,
+    dropout: Dropout | None,
+) -> Tensor:
+    rate, seed = dropout or (0.0, None)
+    tensors = query, key, value, features, weight, links.bias, links.offsets, links.keys, links.order, seed
+    return pair_ops.attend(*tensors, links.gaps, constant(rate)).to(query.dtype)

@@ -68,3 +68,34 @@ class Job(Structure):
         *_integers("prepared rooms room_size claimed_rooms claimed_work"),
         ("room", Room),
     ]
+
+
+class Role(Structure):
+    """Queries with keys, or the result's gradient with values, and their half of the pairs' projection."""
+
+    _fields_ = [("reader", Strided), ("held", Strided), *_integers("weight transposed weight_grad held_grad")]
+
+
+class PairRoom(Structure):
+    _fields_ = _integers(
+        # For each link of a query; for each query of a chunk; for each head.
+        "links features shares weights scores_grad absorbed absorbed_grad pooled pooled_grad draws "
+        # Not buffers: the links of the query at hand, and this thread's copy of the shared gradients.
+        "count part"
+    )
+
+
+class PairJob(Structure):
+    """One pass of attention over listed pairs. In backward, ``result`` is the queries' gradient."""
+
+    _fields_ = [
+        *_integers("rows heads head_size pair_dim head_row feature_row transposed_row"),
+        *_integers("offsets keys order features result features_grad bias_grad seed threshold"),
+        ("gain", c_float),
+        ("scale", c_float),
+        ("bias", Strided),
+        ("asking", Role),
+        ("giving", Role),
+        *_integers("held_part weight_part parts rooms room_size claimed_rooms claimed_work"),
+        ("room", PairRoom),
+    ]

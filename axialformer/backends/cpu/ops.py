@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from axialformer.backends.cpu.job import NOTHING, SELF
+from axialformer.plan.modes import constant
 
 
 class Call(NamedTuple):
@@ -45,8 +46,16 @@ class Call(NamedTuple):
 
 
 _DIFFERENTIABLE, _TENSORS = Call._fields.index("query_rows"), Call._fields.index("core")
-_KINDS = {int: "int", bool: "bool", float: "float", Tensor: "Tensor"}
-_SCHEMA = ", ".join(f"{_KINDS.get(kind, 'Tensor?')} {name}" for name, kind in Call.__annotations__.items())
+
+
+def schema_of(arguments: type) -> str:
+    kinds = {int: "int", bool: "bool", float: "float", Tensor: "Tensor"}
+    return ", ".join(
+        f"{kinds.get(kind, 'Tensor?')} {name}" for name, kind in arguments.__annotations__.items()
+    )
+
+
+_SCHEMA = schema_of(Call)
 
 
 def _empty_results(saves: bool, *arguments: Any, in_place: bool = False) -> tuple[Tensor, Tensor, Tensor]:
@@ -162,13 +171,12 @@ class _Sublayer(torch.autograd.Function):
 def run(call: Call, spent: bool = False) -> Tensor:
     """Return the result in float32. If ``x`` is ``spent`` it may be written there, where pages are mapped."""
     if torch.compiler.is_compiling():
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-        # Dynamo loses track of a symbolic float that two checkpointed blocks share.
-        call = Call(*call[:-3], *[guard_scalar(each) for each in call[-3:]])
+        call = Call(*call[:-3], *[constant(each) for each in call[-3:]])
     saves = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in call[:_DIFFERENTIABLE]
     )
     if _is_watched() or saves:
         return (_forward_op if _is_watched() else _Sublayer.apply)(saves, *call)[0]
-    return _forward(False, *call, in_place=spent and call.x.dtype == torch.float32 and call.x.is_contiguous())[0]
+    return _forward(
+        False, *call, in_place=spent and call.x.dtype == torch.float32 and call.x.is_contiguous()
+    )[0]

@@ -3,8 +3,6 @@
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from axialformer.backends.cpu import sublayer
 from axialformer.backends.cpu.attention import lookup
 from axialformer.backends.cpu.compiling import compiled, kernel
