@@ -18,6 +18,7 @@ from axialformer.plan.call import Plan
 from axialformer.plan.checks import check_dropout, check_optional, check_sizes
 from axialformer.plan.clocks import Reach, rotation_clock
 from axialformer.plan.inputs import Inputs
+from axialformer.plan.modes import is_watched
 from axialformer.plan.readings import Reading
 from axialformer.stream.cache import Memory
 from axialformer.sublayer import Rows, Scope, check_like_weights, fused, linear_weights, normed
@@ -205,39 +206,35 @@ class Attention(nn.Module):
     def _as_one_kernel(self, rows: Rows, source: Source, dropout: Dropout | None) -> Tensor | None:
         """The same as ``_attend`` inside its residual, unless somebody could tell the difference."""
         (_, pattern, reads, listed), turns, items, memory = source
-        if (
-            not rows.plan.fuses
-            or listed is not None
-            or self.gate is not None
-            or (items is None and memory is not None)
-        ):
+        if not rows.plan.fuses or listed is not None or self.gate is not None:
             return None
         if turns is not None and (turns.shape[1] == 1 or turns.requires_grad):
             return None
-        batch, groups, _ = pattern.queries.rows.shape
-        if (
-            items is None
-            and not torch.compiler.is_compiling()
-            and 2 * batch * groups <= torch.get_num_threads()
-        ):
-            return None  # a thread takes whole sequences, so most would be idle
+        if items is None and not torch.compiler.is_compiling():
+            batch, groups, length = pattern.queries.rows.shape
+            if length > job.TASK_ROWS and 2 * batch * groups <= torch.get_num_threads():
+                return None  # a thread takes whole sequences, so most would be idle
         projection, roles = self._inward()
-        weights = linear_weights(rows, projection, self.out_proj, roles)
-        if weights is None:
+        stages = linear_weights(rows, projection, self.out_proj, roles)
+        if stages is not None and items is None and memory is not None:
+            # The kernel writes the new keys into the stream's memory, which autograd and tracers would miss.
+            unseen = not (torch.is_grad_enabled() or is_watched()) and rows.plan.weight_dtype is torch.float32
+            items = memory.reserve(rows.tokens.shape[0]) if unseen else None
+            stages = None if items is None else stages
+        if stages is None:
             return None
         if items is not None:
-            weights["key"], weights["value"] = items.unbind(2)
+            stages["key"], stages["value"] = items.unbind(2)
         if dropout is not None:
-            weights["weight_dropout"], weights["seed"] = dropout
-        core = job.SELF if items is None else job.CROSS
+            stages["weight_dropout"], stages["seed"] = dropout
+        stages |= backends.cpu.fields(pattern)
         return fused(
             rows,
-            core=core,
+            core=job.SELF if items is None else job.CROSS,
             heads=self.num_heads,
             reads=reads,
             turns=turns,
-            **backends.cpu.fields(pattern),
-            **weights,
+            **stages,
         )
 
     def _weights(self, x: Tensor, inputs: Inputs, scope: Scope | None) -> Tensor:
@@ -307,4 +304,8 @@ class Attention(nn.Module):
         """Turn ``(rows, heads, roles, head_dim)``."""
         if rotation is None or self.rotary is None:
             return heads
-        return self.rotary(heads, rotation[:, None]) if rotation.shape[1] == 1 else rotate(heads, rotation[:, None, None])
+        return (
+            self.rotary(heads, rotation[:, None])
+            if rotation.shape[1] == 1
+            else rotate(heads, rotation[:, None, None])
+        )

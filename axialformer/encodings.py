@@ -1,13 +1,24 @@
 """Timestamps as sinusoids: added to tokens, or as a rotation of queries and keys."""
 
 import math
+from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
 from axialformer.plan.checks import check_clock, check_floating, check_sizes
 from axialformer.plan.clocks import in_range
-from axialformer.plan.modes import is_eager
+from axialformer.plan.modes import is_eager, is_watched
+
+
+def _scales(shortest: float, bound: float, dim: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    periods = shortest * (bound / shortest) ** (
+        torch.arange(0, dim, 2, dtype=torch.float64, device=device) / dim
+    )
+    return periods, 2 * math.pi / periods
+
+
+_remembered_scales = lru_cache(maxsize=32)(torch.inference_mode(False)(_scales))
 
 
 class _Sinusoids(nn.Module):
@@ -22,15 +33,15 @@ class _Sinusoids(nn.Module):
         self.max_period = max_period
 
     def _phases(self, times: Tensor, dim: int) -> Tensor:
-        """Return ``(..., dim / 2)`` angles in float64. Nothing is stored, so a cast cannot round them."""
-        exponents = torch.arange(0, dim, 2, dtype=torch.float64, device=times.device) / dim
-        periods = self.min_period * (self.max_period / self.min_period) ** exponents
+        """Return ``(..., dim / 2)`` angles in float64. The module holds no table, so a cast cannot round them."""
+        scales = _remembered_scales if is_eager(times) and not is_watched() else _scales
+        periods, frequencies = scales(self.min_period, self.max_period, dim, times.device)
         times = times[..., None]
         if times.dtype == torch.int64:
             # float64 cannot hold Unix nanoseconds, but it holds both parts, and fmod is exact.
             low = times % 2**10
             times = (times - low).double().fmod(periods) + low
-        return times * (2 * math.pi / periods)
+        return times * frequencies
 
     def extra_repr(self) -> str:
         return f"min_period={self.min_period:g}, max_period={self.max_period:g}"

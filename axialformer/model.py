@@ -82,7 +82,7 @@ class Model(Streaming):
                 raise ValueError(f"{name} was given, but {reason}")
         plan = Plan(x, inputs, self._ours(), None if scope is None else scope.cache)
         copied = plan.packing.slots is not None and not torch.is_grad_enabled()
-        return plan.packing.unpack(self._run(Rows(plan.packing.pack(x), plan, spent=copied)))
+        return plan.packing.unpack(plan.narrowed(self._run(Rows(plan.packing.pack(x), plan, spent=copied))))
 
     def step(
         self,
@@ -124,7 +124,7 @@ def streamed_in(part: Any, kind: Any, *arguments: float) -> list[Streamed]:
 
 def on_grid(part: Any, kind: Any, names: Iterable[str], plan: Plan, future: float, tokens: Tensor) -> Tensor:
     """Call a hooked or foreign part as a user would: on the grid, with 0 at absent tokens."""
-    cache, grid = plan.cache if hasattr(kind, "step") else None, plan.packing.unpack(tokens)
+    cache, grid = plan.cache if hasattr(kind, "step") else None, plan.packing.unpack(plan.narrowed(tokens))
     keywords: dict[str, Any] = {}
     for name in names:
         if getattr(plan.inputs, name) is not None:

@@ -48,12 +48,13 @@ class Rows(NamedTuple):
 
     def through(self, part: Callable[[Tensor], Tensor]) -> Tensor:
         """Run a function of rows, inside the norm and residual if there are any."""
+        tokens = self.plan.narrowed(self.tokens)
         if self.residual is None:
-            return part(self.tokens)
+            return part(tokens)
         norm, dropout, condition = self.residual
-        x = self.tokens if norm is None else self.residual.conditioned(normed(self.plan, norm, self.tokens))
+        x = tokens if norm is None else self.residual.conditioned(normed(self.plan, norm, tokens))
         update = drop(part(x), dropout)
-        return self.tokens + (update if condition is None else update * condition[2])
+        return tokens + (update if condition is None else update * condition[2])
 
 
 def check_like_weights(name: str, x: Tensor, module: nn.Module) -> None:
@@ -75,9 +76,10 @@ def check_like_weights(name: str, x: Tensor, module: nn.Module) -> None:
 
 
 def normed(plan: Plan, norm: nn.Module, x: Tensor, spent: bool = False) -> Tensor:
-    weights = _norm_weights(norm, x) if plan.fuses else None
+    weights = _norm_weights(plan, norm, x) if plan.fuses else None
     if weights is not None:
         return ops.run(ops.Call(x, **weights), spent).to(x.dtype)
+    x = plan.narrowed(x)
     check_like_weights("x", x, norm)
     if not (isinstance(norm, nn.LayerNorm) and x.is_cpu and x.itemsize < 4 and torch.is_grad_enabled()):
         return norm(x)
@@ -102,11 +104,11 @@ def fused(rows: Rows, **stages: Any) -> Tensor:
     """Run the projections and the core in ``stages`` as one kernel, with the norm and residual if it can."""
     tokens, residual = rows.tokens, rows.residual
     if residual is not None and residual.condition is None:
-        norm = {} if residual.norm is None else _norm_weights(residual.norm, tokens)
+        norm = {} if residual.norm is None else _norm_weights(rows.plan, residual.norm, tokens)
         if norm is not None:
             if residual.dropout is not None:
                 stages["update_dropout"], stages["seed"] = residual.dropout
-            return ops.run(ops.Call(tokens, residual=True, **norm, **stages), rows.spent).to(tokens.dtype)
+            return ops.run(ops.Call(tokens, residual=True, **norm, **stages), rows.spent)
 
     def alone(x: Tensor) -> Tensor:
         if x.shape[1:] != tokens.shape[1:]:
@@ -119,36 +121,41 @@ def fused(rows: Rows, **stages: Any) -> Tensor:
 
 def linear_weights(rows: Rows, inward: Any, outward: Any, roles: int | None) -> dict[str, Any] | None:
     """Return two projections' weights, if using them is the same as calling them, and their shapes fit."""
-    if not (is_plain(inward, nn.Linear) and is_plain(outward, nn.Linear)):
+    dim, dtype = rows.tokens.shape[1], rows.plan.weight_dtype
+    first = _weights(inward, nn.Linear, dtype, None if roles is None else roles * dim, dim)
+    if first is None:
         return None
-    dim, weight = rows.tokens.shape[1], inward.weight
-    hidden = weight.shape[0] if roles is None else dim
-    projected = hidden * (roles or 1)
-    weights = {
-        "inward_weight": weight,
-        "inward_bias": inward.bias,
-        "outward_weight": outward.weight,
-        "outward_bias": outward.bias,
+    second = _weights(outward, nn.Linear, dtype, dim, first[0].shape[0] // (roles or 1))
+    if second is None:
+        return None
+    return {
+        "inward_weight": first[0],
+        "inward_bias": first[1],
+        "outward_weight": second[0],
+        "outward_bias": second[1],
     }
-    shapes = (projected, dim), (projected,), (dim, hidden), (dim,)
-    fit = all(
-        each is None or _fits(each, shape, rows.tokens)
-        for each, shape in zip(weights.values(), shapes, strict=True)
-    )
-    return weights if fit and hidden else None
 
 
-def _norm_weights(norm: Any, x: Tensor) -> dict[str, Any] | None:
-    if not is_plain(norm, nn.LayerNorm) or x.dim() != 2:
+def _norm_weights(plan: Plan, norm: Any, x: Tensor) -> dict[str, Any] | None:
+    weights = _weights(norm, nn.LayerNorm, plan.weight_dtype, x.shape[1]) if x.dim() == 2 else None
+    if weights is None or weights[1] is None:
         return None
-    weight, bias, shape = norm.weight, norm.bias, (x.shape[1],)
-    if weight is None or bias is None or not (_fits(weight, shape, x) and _fits(bias, shape, x)):
+    return {"norm_weight": weights[0], "norm_bias": weights[1], "epsilon": norm.eps}
+
+
+def _weights(
+    module: Any, kind: type[nn.Module], dtype: torch.dtype | None, outputs: int | None, *inputs: int
+) -> Any:
+    """A plain module's weight and bias, if they are ordinary CPU tensors of these sizes."""
+    if type(module) is not kind or is_hooked(module):
         return None
-    return {"norm_weight": weight, "norm_bias": bias, "epsilon": norm.eps}
-
-
-def _fits(weight: Tensor, shape: tuple[int, ...], x: Tensor) -> bool:
-    alike = weight.dtype == x.dtype or (
-        torch.is_autocast_enabled("cpu") and weight.itemsize <= 4 and x.itemsize <= 4
-    )
-    return alike and is_ordinary(weight) and weight.is_cpu and weight.shape == shape
+    weight, bias = module.weight, module.bias
+    if weight is None:
+        return None
+    outputs = outputs or max(1, weight.shape[0])
+    for each, shape in ((weight, (outputs, *inputs)), (bias, (outputs,))):
+        if each is not None:
+            alike = each.dtype is dtype or (dtype is None and each.is_floating_point() and each.itemsize <= 4)
+            if not (alike and each.is_cpu and each.shape == shape and is_ordinary(each)):
+                return None
+    return weight, bias

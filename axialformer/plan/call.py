@@ -48,6 +48,8 @@ class Plan:
         self.packing = Packing.of(x, inputs.mask, blind or valueless or "reference" in backends)
         whole = self.packing.mask is None or self.packing.slots is not None  # every row is a token
         self.fuses = whole and bool(backends) and backends <= {"auto", "cpu"} and not cpu.refusals(x)
+        # What a kernel may take for the weights that it stands in for: under autocast, any.
+        self.weight_dtype = None if self.fuses and torch.is_autocast_enabled("cpu") else x.dtype
         self.seed = new_seed(x.device) if any(part.training and part.dropout for part in parts) else None
         self._shared: dict[Hashable, Any] = {}
 
@@ -62,6 +64,11 @@ class Plan:
         if self.seed is None or not (module.training and module.dropout):
             return None
         return Dropout(module.dropout, self.seed + place * _SEED_STRIDE)
+
+    def narrowed(self, tokens: Tensor) -> Tensor:
+        """Half-precision tokens go from one kernel to the next in float32. Anybody else gets them as they came."""
+        widened = self.fuses and self.x.itemsize < 4 and tokens.dtype is torch.float32
+        return tokens.to(self.x.dtype) if widened else tokens
 
     def frames_exist(self) -> Tensor | None:
         mask = self.packing.mask

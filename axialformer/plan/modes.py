@@ -27,6 +27,11 @@ def is_blind(tensor: Tensor) -> bool:
     return tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
+def is_watched() -> bool:
+    """Whether a compiler or a dispatch mode must see every operator."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_eager(tensor: Tensor) -> bool:
     """Whether Python may read its values."""
     return not (torch.compiler.is_compiling() or tensor.is_meta or is_blind(tensor)) and is_ordinary(tensor)

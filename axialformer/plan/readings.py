@@ -49,10 +49,7 @@ def self_reading(plan: Plan, axis: Axis, reach: Reach | None) -> Reading:
     bias = plan.inputs.pair_bias if axis == "agents" else None
     clock = None if reach is None else sorted_frames(plan, reach)
     pattern = _pattern(plan, axis, own_keys(plan, axis), clock, reach, bias)
-    name = "spatial_pairs" if axis == "agents" else "temporal_pairs"
-    if plan.inputs.key_mask is None and bias is None and getattr(plan.inputs, name) is None:
-        return Reading(axis, pattern, None)  # every token reads itself
-    return _reading(plan, axis, pattern, name, None)
+    return _reading(plan, axis, pattern, "spatial_pairs" if axis == "agents" else "temporal_pairs", None)
 
 
 def other_reading(
@@ -72,7 +69,9 @@ def _reading(plan: Plan, axis: Axis, pattern: Pattern, name: str, numbering: Num
     """``name`` is the input that may list pairs."""
     pairs = getattr(plan.inputs, name)
     if pairs is None:
-        return Reading(axis, pattern, _reads(plan, axis, pattern))
+        biased = axis == "agents" and pattern.bias is not None
+        reads_itself = name != "context_pairs" and plan.inputs.key_mask is None and not biased
+        return Reading(axis, pattern, None if reads_itself else _reads(plan, axis, pattern))
     links = listed(plan, name, pairs, axis, pattern, numbering)
     return Reading(axis, pattern, links.reads, links)
 

@@ -114,6 +114,17 @@ class Memory:
             else None
         )
 
+    def reserve(self, count: int) -> Tensor | None:
+        """Return the rows that this step reads, if the last ``count`` can be left for a kernel to write."""
+        if self._held is None or isinstance(self._kept, Tensor):
+            return None
+        _, old, store, end = self._held
+        start = end - old.shape[0] + self._kept
+        if store is None or old.dtype is not torch.float32 or start > end or not store.claim(end, count):
+            return None
+        self._held = Held(self.ledger, store.buffer[start : end + count].data, store, end + count)
+        return self._held.items
+
     def add(self, new: Tensor) -> Tensor:
         """Return the rows that this step reads."""
         if self._held is not None and self._cache.fixed:

@@ -24,6 +24,7 @@ class Ledger(NamedTuple):
     rotated: bool = False
     shared: bool = False  # a row may stand in several sequences
     owed: Tensor | None = None  # (batch, agents): the slot has yet to get its timeless context
+    unpruned: int = 0  # entries added since it was last pruned
 
     def joined(self, new: "Ledger") -> "Ledger":
         """The new rows follow ours. The entries are not in order until they are pruned."""

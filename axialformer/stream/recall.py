@@ -17,6 +17,7 @@ from axialformer.stream.fixed import restored
 from axialformer.stream.ledger import Ledger
 
 _Recalled = tuple[Reading, Ledger, int | Tensor]
+_PRUNE_EVERY = 16  # frames
 _WHOLE_PAST = Reach(math.inf, 0)
 
 
@@ -107,6 +108,14 @@ def _advanced(
 ) -> _Recalled:
     """Join the ledgers, and drop what is too old to be read again."""
     joined, limit = new if old is None else old.joined(new), reach or _WHOLE_PAST
+    if (
+        old is not None
+        and not cache.fixed
+        and pairs == "temporal_pairs"
+        and old.unpruned + new.times.shape[1] < _PRUNE_EVERY
+    ):
+        joined = joined._replace(unpruned=old.unpruned + new.times.shape[1])  # frames come in order
+        return _read(plan, joined, reach, pairs), joined, 0
     clock = torch.cat((cache.before, sorted_frames(plan, limit)), 1)
     if old is None or not cache.fixed:
         soonest = clock[:, 1:2] if clock.shape[1] > 1 else clock

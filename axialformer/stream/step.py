@@ -119,7 +119,10 @@ class Streaming(nn.Module):
             self.training or any(each.requires_grad for each in (x, *inputs.tensors()))
         )
         # Outside inference mode, so that any state can be trained on.
-        with nullcontext() if compiling else torch.inference_mode(False), nullcontext() if is_exporting() else torch.set_grad_enabled(records):
+        with (
+            nullcontext() if compiling else torch.inference_mode(False),
+            nullcontext() if is_exporting() else torch.set_grad_enabled(records),
+        ):
             y = forward(x, **keywords, scope=Scope(cache))
         if len(cache.new) != len(parts):
             raise RuntimeError("cannot stream: a hook has skipped or repeated a temporal or cross layer")

@@ -216,7 +216,9 @@ def some_pairs(shape, share, pair_dim=None, dtype=torch.float64):
     """A share of all ``(batch, time, agent, other)``, in no order."""
     columns = (torch.rand(shape) < share).nonzero()
     features = None if pair_dim is None else torch.randn(len(columns), pair_dim, dtype=dtype)
-    return af.Pairs(*[column.clone() for column in columns[torch.randperm(len(columns))].T.contiguous()], features)
+    return af.Pairs(
+        *[column.clone() for column in columns[torch.randperm(len(columns))].T.contiguous()], features
+    )
 
 
 @st.composite

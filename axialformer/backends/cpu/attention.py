@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from axialformer.backends.cpu.compiling import kernel
-from axialformer.backends.cpu.job import SELF
+from axialformer.backends.cpu.job import CROSS, SELF
 from axialformer.backends.cpu.products import PANEL, multiply, padded, transpose
 from axialformer.backends.cpu.rowwise import copy
 from axialformer.backends.cpu.vectors import (
@@ -23,6 +23,7 @@ from axialformer.backends.cpu.vectors import (
     kept,
     load,
     load_some,
+    prefetch,
     read,
     set_entry,
     splat,
@@ -35,6 +36,7 @@ from axialformer.backends.cpu.vectors import (
 )
 
 BLOCK = 96  # keys whose scores for one tile stay in the nearest cache
+_AHEAD = 8  # keys between asking for one and using it
 _LOG2_E = math.log2(math.e)
 _LOWEST = float(np.finfo(np.float32).min)  # as a peak, it gives a row of -inf weights of 0, and not NaN
 
@@ -97,18 +99,22 @@ def _disarm_values(job: Any, room: Any) -> None:
 
 @kernel
 def open_sequence(job: Any, room: Any, start: int, stop: int) -> int:
-    """Find the keys for the sequence that starts at this row of the task, and return its number of rows."""
+    """Turn to the sequence that starts at this row of the task, and return its number of rows."""
     sequence, count = entry(room.sequences, start), 1
     while start + count < stop and entry(room.sequences, start + count) == sequence:
         count += 1
     room.batch, room.group, room.hides = sequence // job.groups, sequence % job.groups, 0
+    return count
+
+
+@kernel
+def find_keys(job: Any, room: Any, start: int, count: int) -> None:
     if job.core == SELF:
         _own_keys(job, room, start, count)
     else:
         _gather_keys(job, room, start, count)
     if room.hides or job.first.at or job.bias.at:
         _disarm_values(job, room)
-    return count
 
 
 @kernel
@@ -183,7 +189,7 @@ def _gather_bias(job: Any, room: Any, head: int, start: int, count: int, low: in
 @kernel
 def _open_head(job: Any, room: Any, head: int, start: int, count: int, low: int, high: int) -> None:
     query = room.projected + start * job.projected_row + head * job.query_head
-    transpose(room.queries, query, job.projected_row, count, job.head_size, job.scale)
+    transpose(room.queries, PANEL, query, job.projected_row, count, job.head_size, job.scale)
     if job.bias.at and (head == 0 or job.bias.head):
         _gather_bias(job, room, head, start, count, low, high)
     if job.weight_threshold:
@@ -284,6 +290,69 @@ def attend(job: Any, room: Any, start: int, rows: int) -> None:
 
 
 @kernel
+def is_simple(job: Any) -> bool:
+    return (
+        job.core == CROSS
+        and job.heads <= PANEL
+        and not (job.bias.at or job.weight_threshold or job.statistics)
+    )
+
+
+@kernel
+def attend_one(job: Any, room: Any, index: int) -> None:
+    """A lone query, as in a live frame, reads its keys where they are. Here heads lie along the lanes."""
+    size, heads, key, value, scale = job.head_size, job.heads, job.key, job.value, job.scale
+    query, mixed = room.projected + index * job.projected_row, room.mixed + index * job.mixed_row
+    position, end, query_head, rows, scores = 0, job.key_length, job.query_head, room.key_rows, room.scores
+    if job.first.at:
+        position, end = (
+            lookup(job.first, room, entry(room.positions, index)),
+            lookup(job.end, room, entry(room.positions, index)),
+        )
+    held = 0
+    for each in range(position, end):
+        set_entry(rows, held, lookup(job.key_rows, room, each))
+        held += entry(rows, held) >= 0
+    for lane in range(0, heads, LANES):
+        store(room.peak + lane, splat(_LOWEST))
+        store(room.total + lane, splat(0))
+    for column in range(0, heads * size, LANES):
+        store(mixed + column, splat(0))
+    key_at, key_row, key_head, value_at, value_row, value_head = (
+        key.at,
+        key.row,
+        key.head,
+        value.at,
+        value.row,
+        value.head,
+    )
+    for block in range(0, held, _AHEAD * 2):
+        stop = min(block + _AHEAD * 2, held)
+        for number in range(block, stop):
+            row, later = key_at + entry(rows, number) * key_row, entry(rows, min(number + _AHEAD, held - 1))
+            for head in range(heads):
+                total = splat(0)
+                for column in range(0, size, LANES):
+                    prefetch(key_at + later * key_row + head * key_head + column)
+                    prefetch(value_at + later * value_row + head * value_head + column)
+                    own = load_some(query + head * query_head + column, size - column)
+                    total += own * load_some(row + head * key_head + column, size - column)
+                write(scores + (number - block) * PANEL + head, summed(total) * scale)
+        _exponentiate(job, room, heads, block, stop)
+        for head in range(heads):
+            for column in range(0, size, LANES):
+                at, source = mixed + head * size + column, value_at + head * value_head + column
+                total = load(at) * read(room.decay + head)
+                for number in range(block, stop):
+                    weight = read(scores + (number - block) * PANEL + head)
+                    total += load_some(source + entry(rows, number) * value_row, size - column) * weight
+                store_some(at, size - column, total)
+    for lane in range(0, heads, LANES):
+        store(room.total + lane, 1.0 / at_least(load(room.total + lane), splat(1)))
+    _scale_rows(mixed, size, heads, size, room.total)
+
+
+@kernel
 def _recall(job: Any, room: Any, head: int, start: int, count: int) -> None:
     """Fetch each lane's softmax statistics, and the mean of its weights' gradients."""
     size = job.head_size
@@ -338,7 +407,7 @@ def attend_backward(job: Any, room: Any, start: int, rows: int) -> None:
             _open_head(job, room, head, tile, count, low, high)
             _recall(job, room, head, tile, count)
             mixed = room.mixed_grad + tile * mixed_row + head * size
-            transpose(room.gradients, mixed, mixed_row, count, size, 1)
+            transpose(room.gradients, PANEL, mixed, mixed_row, count, size, 1)
             offset = tile * query_row + head * job.query_head
             query, query_grad = room.projected + offset, room.projected_grad + offset
             for block in range(low, high, BLOCK):

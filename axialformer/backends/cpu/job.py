@@ -7,6 +7,9 @@ from ctypes import Structure, c_float, c_int64
 
 # What stands between a sublayer's two products.
 NOTHING, GELU, SELF, CROSS = range(4)
+# What the threads do when they are called: cut tasks and pack weights, run the tasks, add up their sums.
+PREPARE, RUN, ADD_UP = range(3)
+TASK_ROWS = 192  # that a thread takes at a time
 
 
 def _integers(names: str) -> list[tuple[str, type]]:
@@ -20,9 +23,11 @@ class Strided(Structure):
 
 
 class Weights(Structure):
-    """A linear layer. ``packed`` has its panels for forward, and ``packed_back`` those for backward."""
+    """A linear layer. Its panels for each pass lie in the job's memory, and its gradients in a room's sums."""
 
-    _fields_ = _integers("weight bias inputs outputs packed packed_back weight_grad bias_grad")
+    _fields_ = _integers(
+        "weight bias inputs outputs packed packed_back weight_grad bias_grad learns_weight learns_bias"
+    )
 
 
 class Room(Structure):
@@ -35,9 +40,9 @@ class Room(Structure):
         "key_rows key_positions keys keys_grad bias "
         # For a tile of queries, which lie along the lanes.
         "queries gradients scores scores_grad first end peak total decay baseline draws "
-        "column_draws ones "
+        "column_draws ones few "
         # Not buffers: the sequence at hand, and this thread's copy of each gradient that threads share.
-        "batch group key key_grad key_count hides latest_first earliest_end part"
+        "batch group key key_grad key_count hides latest_first earliest_end part sums"
     )
 
 
@@ -53,19 +58,23 @@ class Job(Structure):
             (name, Strided)
             for name in ("x", "key", "value", "query_rows", "key_rows", "first", "end", "bias")
         ],
-        *_integers("reads turns seed weight_threshold update_threshold"),
+        # With ``own_keys`` beside other keys, as in a step, the rows' keys and values are written among those.
+        *_integers("own_keys first_own_key reads turns seed weight_threshold update_threshold"),
         *[(name, c_float) for name in ("weight_gain", "update_gain", "scale", "epsilon")],
         *_integers("norm_weight norm_bias"),
         ("inward", Weights),
         ("outward", Weights),
         *_integers("result mixed statistics"),
-        *_integers("result_grad x_grad keys_grad norm_weight_grad norm_bias_grad"),
+        *_integers(
+            "backwards result_grad x_grad keys_grad sums weights_size norm_weight_grad norm_bias_grad"
+        ),
         ("bias_grad", Strided),
         # From one thread's copy of a gradient to the next one's.
         *_integers("weights_part keys_part bias_part"),
         # A task is about ``task_rows`` rows: whole sequences, unless the job ``splits`` long ones.
-        *_integers("task_rows splits pair_cost task_count task_starts task_costs parts"),
-        *_integers("prepared rooms room_size claimed_rooms claimed_work"),
+        *_integers("packs task_rows splits pair_cost task_count task_starts task_costs parts"),
+        # Tasks, panels, the sums of all parts but the first, and rooms are at offsets in ``memory``.
+        *_integers("phase team memory memory_size other_sums rooms room_size claimed_rooms claimed_work"),
         ("room", Room),
     ]
 

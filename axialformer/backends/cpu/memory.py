@@ -7,7 +7,7 @@ _MOST_COPIED = 2**26  # floats in the threads' copies of the gradients that they
 
 
 def address(tensor: Tensor) -> int:
-    return tensor.data_ptr() >> 2 if tensor.numel() else 0
+    return tensor.data_ptr() >> 2  # a new tensor with no elements has 0
 
 
 def strides(tensor: Tensor) -> list[int]:
@@ -30,14 +30,18 @@ class Holder(list[Tensor]):
     def hold(self, tensor: Tensor | None) -> int:
         if tensor is None:
             return 0
-        self.append(tensor.float().contiguous())
-        return address(self[-1])
+        if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+            tensor = tensor.float().contiguous()
+            self.append(tensor)
+        return tensor.data_ptr() >> 2
 
     def heads(self, tensor: Tensor) -> tuple[int, ...]:
         """The fields of a ``Strided``, for ``(rows, heads, head_dim)``."""
-        tensor = tensor.float()
-        self.append(tensor if tensor.stride(2) == 1 else tensor.contiguous())
-        return address(self[-1]), 0, 0, self[-1].stride(1), self[-1].stride(0)
+        if tensor.dtype is not torch.float32 or tensor.stride(2) != 1:
+            tensor = tensor.float().contiguous()
+            self.append(tensor)
+        row, head, _ = tensor.stride()
+        return tensor.data_ptr() >> 2, 0, 0, head, row
 
     def bias(self, bias: Tensor) -> tuple[int, ...]:
         """A large finite bias stays finite: only ``-inf`` forbids a pair."""

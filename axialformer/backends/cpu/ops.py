@@ -1,12 +1,14 @@
 """The kernel as a differentiable function, and as operators for the tools that must see inside a call."""
 
+import importlib
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from axialformer.backends.cpu.job import NOTHING, SELF
-from axialformer.plan.modes import constant
+from axialformer.plan.modes import constant, is_watched
 
 
 class Call(NamedTuple):
@@ -58,20 +60,22 @@ def schema_of(arguments: type) -> str:
 _SCHEMA = schema_of(Call)
 
 
-def _empty_results(saves: bool, *arguments: Any, in_place: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+@cache
+def _launcher() -> Any:
+    return importlib.import_module("axialformer.backends.cpu.launch")  # and with it Numba
+
+
+def _empty_results(saves: bool, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and for attention's backward pass its mixed values and two numbers for each head."""
-    call = Call(*arguments)
     x, rows = call.x, call.x.shape[0] if saves and call.core >= SELF else 0
-    result = x if in_place else x.new_empty(x.shape, dtype=torch.float32)
+    result = x.new_empty(x.shape, dtype=torch.float32)
     mixed = result.new_empty((0 if call.inward_weight is None else rows, x.shape[1]))
     return result, mixed, result.new_empty((rows, call.heads, 2))
 
 
-def _forward(saves: bool, *arguments: Any, in_place: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    from axialformer.backends.cpu import launch
-
-    results = _empty_results(saves, *arguments, in_place=in_place)
-    launch.forward(Call(*arguments), *results)
+def _forward(saves: bool, call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    results = _empty_results(saves, call)
+    _launcher().forward(call, results[0], results[1:])
     return results
 
 
@@ -79,23 +83,21 @@ def _empty_grads(
     gradient: Tensor, mixed: Tensor, statistics: Tensor, needs: list[bool], *arguments: Any
 ) -> list[Tensor]:
     call = Call(*arguments)
-    keys = 0 if call.key is None else (*call.key.shape[:2], 2, call.key.shape[2])
-    bias = call.bias.shape if call.bias is not None and needs[0] else 0
-    weights = sum(weight.numel() for weight in call.weights() if weight is not None)
-    return [statistics.new_empty(shape) for shape in (call.x.shape, keys, bias, weights)]
+    shapes = [call.x.shape, (sum(weight.numel() for weight in call.weights() if weight is not None),)]
+    shapes += [] if call.key is None else [(*call.key.shape[:2], 2, call.key.shape[2])]
+    shapes += [call.bias.shape] if call.bias is not None and needs[0] else []
+    return [statistics.new_empty(shape) for shape in shapes]
 
 
 def _backward(
     gradient: Tensor, mixed: Tensor, statistics: Tensor, needs: list[bool], *arguments: Any
 ) -> list[Tensor]:
-    from axialformer.backends.cpu import launch
-
-    return launch.backward(Call(*arguments), gradient, mixed, statistics, needs)
+    return _launcher().backward(Call._make(arguments), gradient, mixed, statistics, needs)
 
 
 _forward_op = torch.library.custom_op(
     "axialformer::cpu_sublayer",
-    _forward,
+    lambda saves, *arguments: _forward(saves, Call(*arguments)),
     mutates_args=(),
     schema=f"(bool saves, {_SCHEMA}) -> (Tensor, Tensor, Tensor)",
 )
@@ -107,18 +109,15 @@ _backward_op = torch.library.custom_op(
 )
 
 
-def _is_watched() -> bool:
-    """Whether a compiler or a dispatch mode must see an operator, which costs as much as a tiny sublayer."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    call, (result, mixed, statistics) = Call(*inputs[1:]), output
+def _save(ctx: Any, call: Call, result: Tensor, mixed: Tensor, statistics: Tensor) -> None:
     alone = call.core >= SELF and call.inward_weight is None
     ctx.save_for_backward(result if alone else mixed, statistics, *call[:_TENSORS])
     ctx.settings = call[_TENSORS:]
-    ctx.mark_non_differentiable(mixed, statistics)
-    ctx.set_materialize_grads(False)
+
+
+def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    _save(ctx, Call(*inputs[1:]), *output)
+    ctx.mark_non_differentiable(*output[1:])
 
 
 class _Final(torch.autograd.Function):
@@ -133,50 +132,54 @@ class _Final(torch.autograd.Function):
         raise RuntimeError('our CPU kernels have no second derivative: use backend="reference"')
 
 
-def _differentiate(ctx: Any, gradient: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-    if gradient is None:
-        return (None,) * (1 + len(Call._fields))
+def _differentiate(ctx: Any, gradient: Tensor, *_: object) -> tuple[Tensor | None, ...]:
+    """Return a gradient or None for the first argument, and for each that a ``Call`` starts with."""
     mixed, statistics, *tensors = ctx.saved_tensors
-    call, needs = Call(*tensors, *ctx.settings), ctx.needs_input_grad[1 : 1 + _DIFFERENTIABLE]
-    function = _backward_op if _is_watched() else _backward
-    with torch.no_grad():
-        results = function(gradient, mixed, statistics, list(needs[3:]), *call)
-    if torch.is_grad_enabled():
-        results = [_Final.apply(each, gradient, *call[:_DIFFERENTIABLE]) for each in results]
-    x, keys, bias, weights = results
-    grads = [x, *((None, None) if call.key is None else keys.unbind(2)), bias]
-    grads += weights.split_with_sizes([0 if weight is None else weight.numel() for weight in call.weights()])
-    wanted = (
-        grad.view_as(tensor) if needed else None
-        for grad, tensor, needed in zip(grads, call, needs, strict=False)
+    needs, function = (
+        ctx.needs_input_grad[1 : 1 + _DIFFERENTIABLE],
+        _backward_op if is_watched() else _backward,
     )
-    return None, *wanted, *[None] * (len(call) - _DIFFERENTIABLE)
+    arguments = gradient, mixed, statistics, list(needs[3:]), *tensors, *ctx.settings
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            results = function(*arguments)
+        x, weights, *rest = [_Final.apply(each, gradient, *tensors[:_DIFFERENTIABLE]) for each in results]
+    else:
+        x, weights, *rest = function(*arguments)
+    grads = [x, *((None, None) if tensors[1] is None else rest[0].unbind(2)), rest[-1] if needs[3] else None]
+    held = tensors[4:_DIFFERENTIABLE]
+    parts = weights.split_with_sizes([0 if weight is None else weight.numel() for weight in held])
+    for part, weight, needed in zip(parts, held, needs[4:], strict=True):
+        grads.append(None if not needed else part if weight.dim() == 1 else part.view(weight.shape))
+    return None, *grads, *[None] * (len(ctx.needs_input_grad) - 1 - _DIFFERENTIABLE)
 
 
-_forward_op.register_fake(_empty_results)
+_forward_op.register_fake(lambda saves, *arguments: _empty_results(saves, Call(*arguments)))
 _backward_op.register_fake(_empty_grads)
-_forward_op.register_autograd(_differentiate, setup_context=_save)
+_forward_op.register_autograd(_differentiate, setup_context=_set_up)
 
 
 class _Sublayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
+    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> Tensor:
+        results = _forward(True, call)
+        _save(ctx, call, *results)
+        return results[0]
 
     backward = staticmethod(_differentiate)
 
 
 def run(call: Call, spent: bool = False) -> Tensor:
     """Return the result in float32. If ``x`` is ``spent`` it may be written there, where pages are mapped."""
-    if torch.compiler.is_compiling():
-        call = Call(*call[:-3], *[constant(each) for each in call[-3:]])
+    x, differentiable = call.x, call[:_DIFFERENTIABLE]
     saves = torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in call[:_DIFFERENTIABLE]
+        each is not None and each.requires_grad for each in differentiable
     )
-    if _is_watched() or saves:
-        return (_forward_op if _is_watched() else _Sublayer.apply)(saves, *call)[0]
-    return _forward(
-        False, *call, in_place=spent and call.x.dtype == torch.float32 and call.x.is_contiguous()
-    )[0]
+    if is_watched():
+        return _forward_op(saves, *call[:-3], *[constant(each) for each in call[-3:]])[0]
+    if saves:
+        return _Sublayer.apply(call, *differentiable)
+    reuses = spent and x.dtype is torch.float32 and x.is_contiguous()
+    result = x if reuses else x.new_empty(x.shape, dtype=torch.float32)
+    _launcher().forward(call, result, None)
+    return result

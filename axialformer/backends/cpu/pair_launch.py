@@ -73,7 +73,8 @@ def _describe(call: PairCall, holder: Holder) -> PairJob:
 
 def _team(call: PairCall, job: PairJob) -> int:
     return threads.worth(
-        2 * job.heads * (job.pair_dim + job.head_size) * (len(call.keys) + job.rows * job.head_size)
+        2 * job.heads * (job.pair_dim + job.head_size) * (len(call.keys) + job.rows * job.head_size),
+        torch.get_num_threads(),
     )
 
 

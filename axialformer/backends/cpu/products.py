@@ -15,6 +15,7 @@ from axialformer.backends.cpu.vectors import (
     INTEGERS,
     LANES,
     REGISTERS,
+    fetched,
     instruction,
     integer,
     load_some,
@@ -29,7 +30,9 @@ from axialformer.backends.cpu.vectors import (
 )
 
 # Each width of tile in vectors, with its heights. The sums, a row of vectors and one factor must all fit.
-_TILES = {4: (6, 4, 1), 2: (8, 4, 1), 1: (8, 1)} if REGISTERS == 32 else {2: (6, 4, 1), 1: (8, 1)}
+_TILES = (
+    {4: (6, 4, 1), 3: (8, 4, 1), 2: (8, 4, 1), 1: (8, 4, 1)} if REGISTERS == 32 else {2: (6, 4, 1), 1: (8, 1)}
+)
 PANEL = max(_TILES) * LANES  # columns of weights that lie together
 
 
@@ -70,35 +73,44 @@ def _write_multiply(builder: ir.IRBuilder, *values: ir.Value) -> None:
         column = I64(column) if isinstance(column, int) else column
         return builder.gep(base, [builder.add(builder.mul(row, stride), column)])
 
-    def tile(row: ir.Value, column: ir.Value, height: int, width: int, count: ir.Value | None) -> None:
+    def tile(row: ir.Value, column: ir.Value, height: int, width: int, last: ir.Value) -> None:
+        """Only ``last`` lanes of the last vector in each row are read or written."""
+        counts = [None] * (width - 1) + [last]
         cells = list(product(range(height), range(width)))
         sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
-        corner = at(start, row, start_row, column)
-        with builder.if_then(starts):
+        added = at(start, row, start_row, column)
+        with builder.if_then(starts):  # it is added last, by when it will have come
             for i, j in cells:
-                builder.store(loaded(builder, at(corner, I64(i), start_row, j * LANES), count), sums[i, j])
+                fetched(builder, at(added, I64(i), start_row, j * LANES))
         corner = at(left, row, left_row)
         with cgutils.for_range(builder, depth) as loop:
             across, down = at(right, loop.index, right_row, column), at(corner, loop.index, left_step)
-            vectors = [loaded(builder, builder.gep(across, [I64(j * LANES)])) for j in range(width)]
+            vectors = [
+                loaded(builder, builder.gep(across, [I64(j * LANES)]), counts[j]) for j in range(width)
+            ]
             for i in range(height):
                 factor = spread(builder, builder.load(at(down, I64(i), left_row)))
                 for j in range(width):
                     total = multiply_add(builder, factor, vectors[j], builder.load(sums[i, j]))
                     builder.store(total, sums[i, j])
+        with builder.if_then(starts):
+            for i, j in cells:
+                before = loaded(builder, at(added, I64(i), start_row, j * LANES), counts[j])
+                builder.store(builder.fadd(before, builder.load(sums[i, j])), sums[i, j])
         corner = at(result, row, result_row, column)
         for i, j in cells:
-            stored(builder, at(corner, I64(i), result_row, j * LANES), builder.load(sums[i, j]), count)
+            stored(builder, at(corner, I64(i), result_row, j * LANES), builder.load(sums[i, j]), counts[j])
 
     column_counter = cgutils.alloca_once_value(builder, I64(0))
     for width, heights in _TILES.items():
-        masked = width == 1
-        last = builder.sub(columns, I64(1 if masked else width * LANES))
-        with _stepping(builder, column_counter, width * LANES, last) as column:
+        with _stepping(
+            builder, column_counter, width * LANES, builder.sub(columns, I64((width - 1) * LANES + 1))
+        ) as column:
             row_counter = cgutils.alloca_once_value(builder, I64(0))
+            left_over = builder.sub(builder.sub(columns, column), I64((width - 1) * LANES))
             for height in heights:
                 with _stepping(builder, row_counter, height, builder.sub(rows, I64(height))) as row:
-                    tile(row, column, height, width, builder.sub(columns, column) if masked else None)
+                    tile(row, column, height, width, left_over)
 
 
 _multiply = instruction(nothing(*[integer] * 12))(_write_multiply)
@@ -119,7 +131,7 @@ def multiply(
     columns: int,
     depth: int,
 ) -> None:
-    """``result = start + left @ right``. Rows of ``right`` are read in whole vectors, so it needs padding."""
+    """``result = start + left @ right``."""
     _multiply(
         result,
         result_row,
@@ -156,13 +168,21 @@ def _transpose_square(builder: ir.IRBuilder, *values: ir.Value) -> None:
 
 
 @linked
-def transpose(target: int, source: int, source_row: int, rows: int, columns: int, scale: float) -> None:
-    """Turn up to a ``PANEL`` of rows into columns of a panel, padded both ways to whole vectors with 0."""
+def transpose(
+    target: int, target_row: int, source: int, source_row: int, rows: int, columns: int, scale: float
+) -> None:
+    """The target is padded both ways to whole vectors, with 0."""
     for row in range(0, rows, LANES):
         for column in range(0, columns, LANES):
             corner = source + row * source_row + column
             _transpose_square(
-                target + column * PANEL + row, PANEL, corner, source_row, rows - row, columns - column, scale
+                target + column * target_row + row,
+                target_row,
+                corner,
+                source_row,
+                rows - row,
+                columns - column,
+                scale,
             )
 
 
@@ -172,33 +192,64 @@ def padded(count: int) -> int:
 
 
 @kernel
-def pack(layer: Any, backwards: bool, column: int) -> None:
+def pack(layer: Any, memory: int, backwards: bool, column: int) -> None:
     """Lay out the panel of a layer's weights, or of their transpose, that gives the result from ``column``."""
     inputs, outputs = layer.inputs, layer.outputs
     if backwards and column < inputs:
-        panel = layer.packed_back + column * padded(outputs)
+        panel = memory + layer.packed_back + column * padded(outputs)
         for row in range(outputs):
             for lane in range(0, min(PANEL, inputs - column), LANES):
                 weights = load_some(layer.weight + row * inputs + column + lane, inputs - column - lane)
                 store(panel + row * PANEL + lane, weights)
     elif not backwards and column < outputs:
-        panel = layer.packed + column * padded(inputs)
-        transpose(panel, layer.weight + column * inputs, inputs, min(PANEL, outputs - column), inputs, 1)
+        panel = memory + layer.packed + column * padded(inputs)
+        transpose(
+            panel, PANEL, layer.weight + column * inputs, inputs, min(PANEL, outputs - column), inputs, 1
+        )
 
 
 @kernel
 def project(
-    result: int,
-    result_row: int,
-    x: int,
-    x_row: int,
-    rows: int,
-    packed: int,
-    bias: int,
-    outputs: int,
-    inputs: int,
+    job: Any, room: Any, layer: Any, result: int, result_row: int, x: int, x_row: int, rows: int
 ) -> None:
+    """With few rows, it is they that are transposed, and the weights are read where they are."""
+    inputs, outputs, bias = layer.inputs, layer.outputs, layer.bias
+    if not job.packs:
+        transpose(room.few, PANEL, x, x_row, rows, inputs, 1)
     for column in range(0, outputs, PANEL):
-        panel, start = packed + column * padded(inputs), bias + column if bias else 0
-        columns = min(PANEL, outputs - column)
-        multiply(result + column, result_row, x, x_row, 1, panel, PANEL, start, 0, rows, columns, inputs)
+        columns, start = min(PANEL, outputs - column), bias + column if bias else 0
+        if job.packs:
+            panel = job.memory + layer.packed + column * padded(inputs)
+            multiply(result + column, result_row, x, x_row, 1, panel, PANEL, start, 0, rows, columns, inputs)
+        else:
+            weights = layer.weight + column * inputs
+            multiply(
+                room.scores, PANEL, weights, inputs, 1, room.few, PANEL, 0, 0, columns, padded(rows), inputs
+            )
+            transpose(result + column, result_row, room.scores, PANEL, columns, rows, 1)
+            if bias:
+                at = result + column
+                multiply(at, result_row, room.ones, 0, 0, start, 0, at, result_row, rows, columns, 1)
+
+
+@kernel
+def project_back(job: Any, layer: Any, result: int, result_row: int, x: int, x_row: int, rows: int) -> None:
+    inputs, outputs = layer.inputs, layer.outputs
+    for column in range(0, inputs, PANEL):
+        panel, stride = layer.weight + column, inputs
+        if job.packs:
+            panel, stride = job.memory + layer.packed_back + column * padded(outputs), PANEL
+        multiply(
+            result + column,
+            result_row,
+            x,
+            x_row,
+            1,
+            panel,
+            stride,
+            0,
+            0,
+            rows,
+            min(PANEL, inputs - column),
+            outputs,
+        )

@@ -56,10 +56,10 @@ def normalise(job: Any, target: int, x: int) -> None:
 
 
 @kernel
-def normalise_backward(job: Any, gradient: int, x: int, part: int) -> None:
+def normalise_backward(job: Any, gradient: int, x: int, sums: int) -> None:
     """Turn the gradient of the normed row into that of ``x``, in place, and add to the norm's own."""
     width, weight = job.width, job.norm_weight
-    weight_grad, bias_grad = job.norm_weight_grad + part, job.norm_bias_grad + part
+    weight_grad, bias_grad = sums + job.norm_weight_grad, sums + job.norm_bias_grad
     mean, scale = _moments(x, width, job.epsilon)
     total = aligned = splat(0)
     for column in range(0, width, LANES):

@@ -4,10 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from axialformer.backends.cpu.attention import attend, attend_backward, open_sequence
+from axialformer.backends.cpu.attention import (
+    attend,
+    attend_backward,
+    attend_one,
+    find_keys,
+    is_simple,
+    open_sequence,
+)
 from axialformer.backends.cpu.compiling import inlined, kernel
-from axialformer.backends.cpu.job import CROSS, GELU, SELF
-from axialformer.backends.cpu.products import multiply, project
+from axialformer.backends.cpu.job import CROSS, GELU, SELF, TASK_ROWS
+from axialformer.backends.cpu.products import multiply, project, project_back
 from axialformer.backends.cpu.rowwise import copy, gelu, normalise, normalise_backward
 from axialformer.backends.cpu.vectors import (
     LANES,
@@ -23,7 +30,6 @@ from axialformer.backends.cpu.vectors import (
     turned,
 )
 
-_BLOCK = 96  # rows that go through a product together
 _AHEAD = 4  # rows between asking for one and using it
 _LINE = 16  # floats in a line of the cache
 
@@ -45,7 +51,7 @@ def _turn(job: Any, room: Any, projected: int, start: int, stop: int, sign: floa
             turn = load_some(turns + column, size - column)
             for head in range(row + column, row + job.projected_width, job.query_head):
                 store_some(head, size - column, turned(load(head), turn, sign))
-                if job.core == SELF:
+                if job.own_keys:
                     store_some(head + size, size - column, turned(load(head + size), turn, sign))
 
 
@@ -63,19 +69,15 @@ def _enter(job: Any, room: Any, start: int, stop: int) -> None:
                 copy(target + head * size, source + head * x.head, size)
     if layer.weight:
         normed, projected = room.normed + start * job.normed_row, room.projected + start * job.projected_row
-        project(
-            projected,
-            job.projected_row,
-            normed,
-            job.normed_row,
-            stop - start,
-            layer.packed,
-            layer.bias,
-            layer.outputs,
-            layer.inputs,
-        )
+        project(job, room, layer, projected, job.projected_row, normed, job.normed_row, stop - start)
     if job.turns:
         _turn(job, room, room.projected, start, stop, np.float32(1))
+    if job.own_keys and job.core == CROSS:
+        for index in range(start, stop):
+            source = room.projected + index * job.projected_row + size
+            target = job.key.at + (job.first_own_key + entry(room.rows, index)) * job.key.row
+            for head in range(job.heads):
+                copy(target + head * job.key.head, source + head * job.query_head, 2 * size)
 
 
 @kernel
@@ -97,14 +99,18 @@ def forward(job: Any, room: Any, rows: int) -> None:
     layer, width = job.outward, job.width
     start = 0
     if job.core >= SELF:
-        for block in range(0, rows, _BLOCK):
-            _enter(job, room, block, min(block + _BLOCK, rows))
+        for block in range(0, rows, TASK_ROWS):
+            _enter(job, room, block, min(block + TASK_ROWS, rows))
         while start < rows:
             count = open_sequence(job, room, start, rows)
-            attend(job, room, start, count)
+            if count == 1 and is_simple(job):
+                attend_one(job, room, start)
+            else:
+                find_keys(job, room, start, count)
+                attend(job, room, start, count)
             start += count
-    for block in range(0, rows, _BLOCK):
-        count, mixed = min(_BLOCK, rows - block), room.mixed + block * job.mixed_row
+    for block in range(0, rows, TASK_ROWS):
+        count, mixed = min(TASK_ROWS, rows - block), room.mixed + block * job.mixed_row
         if job.core < SELF:
             _enter(job, room, block, block + count)
         if job.core == GELU:
@@ -112,17 +118,7 @@ def forward(job: Any, room: Any, rows: int) -> None:
         update = mixed
         if layer.weight:
             update = room.update
-            project(
-                update,
-                job.normed_row,
-                mixed,
-                job.mixed_row,
-                count,
-                layer.packed,
-                layer.bias,
-                width,
-                layer.inputs,
-            )
+            project(job, room, layer, update, job.normed_row, mixed, job.mixed_row, count)
         for index in range(count):
             row = entry(room.rows, block + index)
             _ask_ahead(room, block + index, job.result, width, width)
@@ -136,14 +132,14 @@ def forward(job: Any, room: Any, rows: int) -> None:
 def _project_backward(
     job: Any, room: Any, layer: Any, x: int, x_grad: int, x_row: int, gradient: int, row: int, count: int
 ) -> None:
-    inputs, outputs, part = layer.inputs, layer.outputs, room.part * job.weights_part
-    if layer.weight_grad:
-        total = layer.weight_grad + part
+    inputs, outputs = layer.inputs, layer.outputs
+    if layer.learns_weight:
+        total = room.sums + layer.weight_grad
         multiply(total, inputs, gradient, 1, row, x, x_row, total, inputs, outputs, inputs, count)
-    if layer.bias_grad:
-        total = layer.bias_grad + part
+    if layer.learns_bias:
+        total = room.sums + layer.bias_grad
         multiply(total, 0, room.ones, 0, 0, gradient, row, total, 0, 1, outputs, count)
-    project(x_grad, x_row, gradient, row, count, layer.packed_back, 0, inputs, outputs)
+    project_back(job, layer, x_grad, x_row, gradient, row, count)
 
 
 @kernel
@@ -171,7 +167,7 @@ def _leave_backward(job: Any, room: Any, start: int, stop: int) -> None:
 
 
 @kernel
-def _add(target: int, left: int, right: int, width: int) -> None:
+def add(target: int, left: int, right: int, width: int) -> None:
     for column in range(0, width, LANES):
         total = load_some(left + column, width - column) + load_some(right + column, width - column)
         store_some(target + column, width - column, total)
@@ -200,38 +196,39 @@ def _enter_backward(job: Any, room: Any, start: int, stop: int) -> None:
         row, gradient = entry(room.rows, index), normed_grad + (index - start) * normed_row
         _ask_ahead(room, index, job.x_grad, width, width)
         if job.norm_weight:
-            normalise_backward(job, gradient, job.x.at + row * job.x.row, room.part * job.weights_part)
+            normalise_backward(job, gradient, job.x.at + row * job.x.row, room.sums)
         if job.residual:
-            _add(job.x_grad + row * width, gradient, job.result_grad + row * width, width)
+            add(job.x_grad + row * width, gradient, job.result_grad + row * width, width)
         else:
             copy(job.x_grad + row * width, gradient, width)
 
 
 @kernel
-def _clear(start: int, size: int) -> None:
+def clear(start: int, size: int) -> None:
     for address in range(start, start + size, LANES):
-        store(address, splat(0))
+        store_some(address, start + size - address, splat(0))
 
 
 @inlined
 def backward(job: Any, room: Any, rows: int) -> None:
     """The norm and the first product are done again, which costs less than storing and fetching them."""
-    for block in range(0, rows, _BLOCK):
-        stop = min(block + _BLOCK, rows)
+    for block in range(0, rows, TASK_ROWS):
+        stop = min(block + TASK_ROWS, rows)
         _enter(job, room, block, stop)
         _leave_backward(job, room, block, stop)
     start = 0
     while job.core >= SELF and start < rows:
         count = open_sequence(job, room, start, rows)
-        _clear(room.projected_grad + start * job.projected_row, count * job.projected_row)
+        find_keys(job, room, start, count)
+        clear(room.projected_grad + start * job.projected_row, count * job.projected_row)
         if job.core == CROSS:
-            _clear(room.keys_grad, room.key_count * job.key_row)
+            clear(room.keys_grad, room.key_count * job.key_row)
         attend_backward(job, room, start, count)
         if job.core == CROSS:
             width = 2 * job.mixed_width
             for index in range(room.key_count):
                 total = job.keys_grad + room.part * job.keys_part + entry(room.key_rows, index) * width
-                _add(total, total, room.keys_grad + index * job.key_row, width)
+                add(total, total, room.keys_grad + index * job.key_row, width)
         start += count
-    for block in range(0, rows, _BLOCK):
-        _enter_backward(job, room, block, min(block + _BLOCK, rows))
+    for block in range(0, rows, TASK_ROWS):
+        _enter_backward(job, room, block, min(block + TASK_ROWS, rows))

@@ -6,7 +6,7 @@ from typing import Any
 from axialformer.backends.cpu import sublayer
 from axialformer.backends.cpu.attention import lookup
 from axialformer.backends.cpu.compiling import compiled, kernel
-from axialformer.backends.cpu.job import Job, Room
+from axialformer.backends.cpu.job import ADD_UP, PREPARE, Job, Room
 from axialformer.backends.cpu.products import PANEL, pack
 from axialformer.backends.cpu.vectors import (
     claim,
@@ -22,6 +22,7 @@ from axialformer.backends.cpu.vectors import (
 _ROOM, _CLAIMED_ROOMS, _CLAIMED_WORK = (
     each.offset // 4 for each in (Job.room, Job.claimed_rooms, Job.claimed_work)
 )
+_STRETCH = 8192  # floats of the weights' gradients that a thread adds up at a time
 _BUFFERS = Room.batch.offset // 8
 
 
@@ -34,8 +35,8 @@ def _row_at(job: Any, room: Any, position: int) -> int:
 def _schedule(job: Any, room: Any) -> None:
     """Note where each task starts, as ``sequence * length + position``, and the cost of all before it."""
     tasks = held = cost = 0
-    set_entry(job.task_starts, 0, 0)
-    set_entry(job.task_costs, 0, 0)
+    set_entry(job.memory + job.task_starts, 0, 0)
+    set_entry(job.memory + job.task_costs, 0, 0)
     for sequence in range(job.sequences):
         room.batch, room.group, own = sequence // job.groups, sequence % job.groups, 0
         for position in range(job.length):
@@ -45,14 +46,14 @@ def _schedule(job: Any, room: Any) -> None:
                 held, cost, own = held + own, cost + own * (job.width + job.pair_cost * own), 0
                 if held >= job.task_rows or (ends and sequence == job.sequences - 1):
                     tasks, held = tasks + 1, 0
-                    set_entry(job.task_starts, tasks, sequence * job.length + position + 1)
-                    set_entry(job.task_costs, tasks, cost)
+                    set_entry(job.memory + job.task_starts, tasks, sequence * job.length + position + 1)
+                    set_entry(job.memory + job.task_costs, tasks, cost)
     job.task_count = tasks
 
 
 @kernel
 def _new_room(job: Any, address: int) -> Any:
-    base = job.rooms + claim(address + _CLAIMED_ROOMS) * job.room_size
+    base = job.memory + job.rooms + claim(address + _CLAIMED_ROOMS) * job.room_size
     for field in range(_BUFFERS):
         set_entry(base, field, base + entry(address + _ROOM, field))
     room = room_at(base)
@@ -68,7 +69,11 @@ def _new_room(job: Any, address: int) -> Any:
 
 @kernel
 def _list_rows(job: Any, room: Any, task: int) -> int:
-    start, stop, rows = entry(job.task_starts, task), entry(job.task_starts, task + 1), 0
+    start, stop, rows = (
+        entry(job.memory + job.task_starts, task),
+        entry(job.memory + job.task_starts, task + 1),
+        0,
+    )
     for sequence in range(start // job.length, (stop - 1) // job.length + 1):
         room.batch, room.group, offset = sequence // job.groups, sequence % job.groups, sequence * job.length
         for position in range(max(start - offset, 0), min(stop - offset, job.length)):
@@ -89,16 +94,31 @@ def _prepare(job: Any, room: Any, address: int) -> None:
         layer, backwards = job.inward if work & 1 else job.outward, work & 2 != 0
         if work == 0:
             _schedule(job, room)
-        elif layer.packed_back if backwards else layer.packed:
-            pack(layer, backwards, (work - 1) // 4 * PANEL)
+        elif job.packs and (backwards == job.backwards or (job.backwards and work & 1)):
+            pack(layer, job.memory, backwards, (work - 1) // 4 * PANEL)
         work = claim(address + _CLAIMED_WORK)
+
+
+@kernel
+def _sums_of(job: Any, part: int) -> int:
+    return job.memory + job.other_sums + (part - 1) * job.weights_part if part else job.sums
+
+
+@kernel
+def _add_up(job: Any, address: int) -> None:
+    start = claim(address + _CLAIMED_WORK) * _STRETCH
+    while start < job.weights_size:
+        for part in range(1, job.parts):
+            total = job.sums + start
+            sublayer.add(total, total, _sums_of(job, part) + start, min(_STRETCH, job.weights_size - start))
+        start = claim(address + _CLAIMED_WORK) * _STRETCH
 
 
 def _forward(pointer: int) -> None:
     address = pointer >> 2
     job = job_at(address)
     room = _new_room(job, address)
-    if not job.prepared:
+    if job.phase == PREPARE:
         _prepare(job, room, address)
         return
     task = claim(address + _CLAIMED_WORK)
@@ -111,11 +131,18 @@ def _backward(pointer: int) -> None:
     """Each part is a fixed run of tasks with sums of its own, so the result does not depend on timing."""
     address = pointer >> 2
     job = job_at(address)
-    room, total = _new_room(job, address), entry(job.task_costs, job.task_count)
+    if job.phase == ADD_UP:
+        _add_up(job, address)
+        return
+    room, total = _new_room(job, address), entry(job.memory + job.task_costs, job.task_count)
     room.part = claim(address + _CLAIMED_WORK)
     while room.part < job.parts:
+        room.sums = _sums_of(job, room.part)
+        sublayer.clear(room.sums, job.weights_size)
         for task in range(job.task_count):
-            middle = (entry(job.task_costs, task) + entry(job.task_costs, task + 1)) // 2
+            middle = (
+                entry(job.memory + job.task_costs, task) + entry(job.memory + job.task_costs, task + 1)
+            ) // 2
             if middle * job.parts // (total + 1) == room.part:
                 sublayer.backward(job, room, _list_rows(job, room, task))
         room.part = claim(address + _CLAIMED_WORK)

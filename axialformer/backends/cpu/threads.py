@@ -27,9 +27,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_team)
 
 
-def worth(multiplications: int) -> int:
-    """How many threads to give this much work."""
-    return max(1, min(torch.get_num_threads(), multiplications // _LEAST_WORK))
+def worth(multiplications: int, threads: int) -> int:
+    """How many of the threads to give this much work."""
+    return max(1, min(threads, multiplications // _LEAST_WORK))
 
 
 def run(function: Any, job: ctypes.Structure, threads: int) -> None:

@@ -100,6 +100,10 @@ def stored(builder: ir.IRBuilder, at: ir.Value, value: ir.Value, count: ir.Value
         call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, at, I32(4), mask)
 
 
+def fetched(builder: ir.IRBuilder, at: ir.Value) -> None:
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), at, I32(0), I32(3), I32(1))
+
+
 def _add_operator(function: Callable[..., Any], name: str) -> None:
     def generate(_: object, builder: ir.IRBuilder, __: object, values: list[ir.Value]) -> ir.Value:
         return getattr(builder, name)(*(spread(builder, value) for value in values), flags=_FUSED)
@@ -172,7 +176,7 @@ def write_lane(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> Non
 
 @instruction(nothing(integer))
 def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address), I32(0), I32(3), I32(1))
+    fetched(builder, pointer(builder, address))
 
 
 @instruction(integer(integer))
