@@ -116,40 +116,51 @@ class Memory:
 
     def reserve(self, count: int) -> Tensor | None:
         """Return the rows that this step reads, if the last ``count`` can be left for a kernel to write."""
-        if self._held is None or isinstance(self._kept, Tensor):
+        held, cut = self._held, self._kept
+        if (
+            held is None
+            or isinstance(cut, Tensor)
+            or cut > held.items.shape[0]
+            or held.items.dtype is not torch.float32
+        ):
             return None
-        _, old, store, end = self._held
-        start = end - old.shape[0] + self._kept
-        if store is None or old.dtype is not torch.float32 or start > end or not store.claim(end, count):
-            return None
-        self._held = Held(self.ledger, store.buffer[start : end + count].data, store, end + count)
+        items, store, end = self._extended(held, count)
+        self._held = Held(self.ledger, items[cut:], store, end)
         return self._held.items
 
     def add(self, new: Tensor) -> Tensor:
         """Return the rows that this step reads."""
-        if self._held is not None and self._cache.fixed:
-            whole = torch.cat((self._held.items, new.to(self._held.items.dtype)))
-            self._held = Held(self.ledger, whole[self._kept] if isinstance(self._kept, Tensor) else whole)
+        held, kept = self._held, self._kept
+        if held is not None and self._cache.fixed:
+            whole = torch.cat((held.items, new.to(held.items.dtype)))
+            self._held = Held(self.ledger, whole[kept] if isinstance(kept, Tensor) else whole)
             return whole
-        _, old, store, end = self._held or Held(self.ledger, new[:0])
-        if old.dtype != new.dtype and len(old):
-            raise TypeError(f"keys must be {old.dtype}, like the stream so far, got {new.dtype}")
-        if store is None or old.dtype != new.dtype or not store.claim(end, len(new)):
-            # Room differs by layer, so that the layers do not all copy on the same frame.
-            steps = _LEAST_STEPS + len(self._cache.new)
-            spare = max(self.ledger.size // 4, steps * self._cache.started.numel())
-            store = Store(new.new_empty(len(old) + len(new) + spare, *new.shape[1:]), len(old) + len(new))
-            store.buffer[: len(old)], end = old.detach(), len(old)
-        # Each ``data`` counts its own versions, so later writes do not spoil what autograd has saved.
-        store.buffer.data[end : end + len(new)] = new.detach()
-        items = store.buffer[end - len(old) : end + len(new)].data
+        if held is None or (held.items.dtype != new.dtype and not len(held.items)):
+            held = Held(self.ledger, new[:0])
+        if held.items.dtype != new.dtype:
+            raise TypeError(f"keys must be {held.items.dtype}, like the stream so far, got {new.dtype}")
+        items, store, end = self._extended(held, len(new))
+        items[len(held.items) :] = new.detach()
         if torch.is_grad_enabled():
-            items = _Joined.apply(old, new, [items])
-        if isinstance(self._kept, Tensor):
-            self._held = Held(self.ledger, items.index_select(0, self._kept))
+            items = _Joined.apply(held.items, new, [items])
+        if isinstance(kept, Tensor):
+            self._held = Held(self.ledger, items.index_select(0, kept))
         else:
-            self._held = Held(self.ledger, items[self._kept :], store, end + len(new))
+            self._held = Held(self.ledger, items[kept:], store, end)
         return self._held.items
+
+    def _extended(self, held: Held, count: int) -> tuple[Tensor, Store, int]:
+        """The held rows with ``count`` unwritten ones after them: in place if there is room, else in a copy."""
+        _, old, store, end = held
+        size = old.shape[0]
+        if store is None or not store.claim(end, count):
+            # Room differs by layer, so that the layers do not all copy on the same frame.
+            spare = max(self.ledger.size // 4, _LEAST_STEPS * self._cache.started.numel())
+            spare += len(self._cache.new) * self._cache.started.numel()
+            store = Store(old.new_empty(size + count + spare, *old.shape[1:]), size + count)
+            store.buffer[:size], end = old.detach(), size
+        # Each ``data`` counts its own versions, so later writes do not spoil what autograd has saved.
+        return store.buffer[end - size : end + count].data, store, end + count
 
     def keep(self) -> None:
         assert self._held is not None

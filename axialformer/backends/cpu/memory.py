@@ -25,21 +25,21 @@ def copies(team: int, size: int) -> int:
 
 
 class Holder(list[Tensor]):
-    """Gives addresses of tensors in float32, and keeps any copy that it makes alive."""
+    """Gives addresses of tensors in float32, and keeps them alive."""
 
     def hold(self, tensor: Tensor | None) -> int:
         if tensor is None:
             return 0
         if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
             tensor = tensor.float().contiguous()
-            self.append(tensor)
+        self.append(tensor)
         return tensor.data_ptr() >> 2
 
     def heads(self, tensor: Tensor) -> tuple[int, ...]:
         """The fields of a ``Strided``, for ``(rows, heads, head_dim)``."""
         if tensor.dtype is not torch.float32 or tensor.stride(2) != 1:
             tensor = tensor.float().contiguous()
-            self.append(tensor)
+        self.append(tensor)
         row, head, _ = tensor.stride()
         return tensor.data_ptr() >> 2, 0, 0, head, row
 
