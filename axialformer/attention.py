@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from axialformer import backends, linking
 from axialformer.backends.cpu import job
-from axialformer.converting import attention_settings, head_by_head
+from axialformer.converting import attention_settings, copy_qkv
 from axialformer.dropout import Dropout
 from axialformer.encodings import RotaryTime, rotate
 from axialformer.plain import is_plain
@@ -110,25 +110,7 @@ class Attention(nn.Module):
             weight: ``(3 * dim, dim)``, with all queries' rows, then keys', then values'. Or the three apart.
             bias: The same for the biases. None means 0.
         """
-        copies = []
-        for kind, given in (("weight", weight), ("bias", bias)):
-            parts = given.tensor_split(3) if isinstance(given, Tensor) else given
-            for name, roles in self._projections.items():
-                target = getattr(getattr(self, name), kind)
-                if target is None and parts is not None:
-                    raise ValueError("bias must be None, because this layer has bias=False")
-                if parts is None:
-                    copies += [] if target is None else [(target, torch.zeros_like(target))]
-                    continue
-                wanted, got = (self.dim, *target.shape[1:]), [tuple(each.shape) for each in parts]
-                if len(parts) != 3 or any(got["qkv".index(role)] != wanted for role in roles):
-                    raise ValueError(f"{kind} must have three parts, with {wanted} for {name}, got {got}")
-                copies.append(
-                    (target, head_by_head([parts["qkv".index(role)] for role in roles], self.num_heads))
-                )
-        with torch.no_grad():
-            for target, source in copies:
-                target.copy_(source)
+        copy_qkv(self, weight, bias)
 
     def extra_repr(self) -> str:
         window = "" if self.window is None else f", window={self.window}"
@@ -177,7 +159,8 @@ class Attention(nn.Module):
         features = None if reading.listed is None else reading.listed.features
         if features is not None and features.shape[1] != self.pair_dim:
             raise ValueError(
-                f"the pairs' features have size {features.shape[1]}, but {type(self).__name__} has pair_dim={self.pair_dim}"
+                f"the pairs' features have size {features.shape[1]}, but {type(self).__name__} has "
+                f"pair_dim={self.pair_dim}"
             )
         return features
 

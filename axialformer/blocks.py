@@ -124,7 +124,8 @@ class AxialBlock(Model):
         """
         if not isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
             raise TypeError(
-                f"layer must be an nn.TransformerEncoderLayer or nn.TransformerDecoderLayer, got {type(layer).__name__}"
+                f"layer must be a TransformerEncoderLayer or TransformerDecoderLayer, "
+                f"got {type(layer).__name__}"
             )
         if axis not in ("time", "agents"):
             raise ValueError(f'axis must be "time" or "agents", got {axis!r}')
@@ -209,8 +210,8 @@ class AxialBlock(Model):
         future = max([math.inf if window is None else window.future for window in windows] or [math.inf])
         if future != math.inf and type(cross).forward is not CrossAttention.forward:
             raise ValueError(
-                f"cross is a {type(cross).__name__} whose CrossAttention has no window, in a block that limits the "
-                f"future. Give it window=Window(future={future}) for events, or window=Window() for a map"
+                f"cross is a {type(cross).__name__} whose CrossAttention has no window, in a block that "
+                f"limits the future. Give it window=Window(future={future}) for events, or Window() for a map"
             )
         return future
 
@@ -252,7 +253,7 @@ class AxialStack(Model):
         for block in self.blocks:
             if isinstance(block, Attention):
                 raise TypeError(
-                    f"blocks got a {type(block).__name__}, which has no norm or residual: put it in an AxialBlock"
+                    f"blocks got a {type(block).__name__}, which has no residual: put it in an AxialBlock"
                 )
         dims = sorted({block.dim for block in self.blocks if isinstance(block, Model)} - {None})
         if len(dims) > 1:

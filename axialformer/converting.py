@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
@@ -11,9 +12,32 @@ from torch import Tensor, nn
 _ACTIVATIONS: dict[Any, type[nn.Module]] = {F.relu: nn.ReLU, F.gelu: nn.GELU, F.silu: nn.SiLU}
 
 
-def head_by_head(parts: Sequence[Tensor], heads: int) -> Tensor:
+def _head_by_head(parts: Sequence[Tensor], heads: int) -> Tensor:
     """Join query, key or value weights so that each head's lie side by side."""
     return rearrange(list(parts), "role (head row) ... -> (head role row) ...", head=heads)
+
+
+def copy_qkv(layer: Any, weight: Tensor | Sequence[Tensor], bias: Tensor | Sequence[Tensor] | None) -> None:
+    """Nothing is copied unless all of it fits."""
+    copies: list[tuple[Tensor, Tensor]] = []
+    for kind, given in (("weight", weight), ("bias", bias)):
+        parts = given.tensor_split(3) if isinstance(given, Tensor) else given
+        for name, roles in layer._projections.items():
+            target = getattr(getattr(layer, name), kind)
+            if target is None and parts is not None:
+                raise ValueError("bias must be None, because this layer has bias=False")
+            if parts is None:
+                copies += [] if target is None else [(target, torch.zeros_like(target))]
+                continue
+            wanted, got = (layer.dim, *target.shape[1:]), [tuple(each.shape) for each in parts]
+            if len(parts) != 3 or any(got["qkv".index(role)] != wanted for role in roles):
+                raise ValueError(f"{kind} must have three parts, with {wanted} for {name}, got {got}")
+            copies.append(
+                (target, _head_by_head([parts["qkv".index(role)] for role in roles], layer.num_heads))
+            )
+    with torch.no_grad():
+        for target, source in copies:
+            target.copy_(source)
 
 
 def attention_settings(

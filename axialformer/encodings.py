@@ -33,7 +33,7 @@ class _Sinusoids(nn.Module):
         self.max_period = max_period
 
     def _phases(self, times: Tensor, dim: int) -> Tensor:
-        """Return ``(..., dim / 2)`` angles in float64. The module holds no table, so a cast cannot round them."""
+        """Return ``(..., dim / 2)`` angles in float64. The module holds no table for a cast to round."""
         scales = _remembered_scales if is_eager(times) and not is_watched() else _scales
         periods, frequencies = scales(self.min_period, self.max_period, dim, times.device)
         times = times[..., None]

@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,13 +41,14 @@ class Pairs(NamedTuple):
         check_floating("features", features)
         if features.dim() != 2 or features.shape[0] != self.batch.shape[0]:
             raise ValueError(
-                f"features must have shape (count={self.batch.shape[0]}, pair_dim), got {tuple(features.shape)}"
+                f"features must have shape (count={len(self.batch)}, pair_dim), got {tuple(features.shape)}"
             )
         return self._replace(features=features)
 
     def to(self, device: torch.device | str) -> "Pairs":
         """Return the pairs on another device."""
-        return self._make(None if each is None else each.to(device) for each in self)
+        moved: list[Any] = [None if each is None else each.to(device) for each in self]
+        return Pairs(*moved)
 
     @staticmethod
     def near(

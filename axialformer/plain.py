@@ -22,4 +22,4 @@ def is_hooked(module: nn.Module) -> bool:
 
 def is_plain(module: object, kind: type[nn.Module]) -> bool:
     """Whether it is exactly of this class, and unhooked."""
-    return type(module) is kind and not is_hooked(module)  # type: ignore[arg-type]
+    return type(module) is kind and not is_hooked(module)

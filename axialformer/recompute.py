@@ -38,7 +38,7 @@ def recomputed(block: nn.Module, function: Callable[[Tensor], Tensor], tokens: T
 
 
 class _Rewind:
-    """Undoes, for a while, the end of a ``functional_call``, an ``eval()`` and a change of ``requires_grad``."""
+    """Undoes, for a while, the end of a ``functional_call``, an ``eval()`` or a ``requires_grad_``."""
 
     def __init__(self, modules: list[nn.Module], weights: bool) -> None:
         held = [
@@ -57,7 +57,9 @@ class _Rewind:
     def __enter__(self) -> None:
         if any(weight._version != version for weight, version, _ in self._weights):
             raise RuntimeError("a weight that backward needs has been changed in place since forward")
-        flipped = list({weight for weight, _, learned in self._weights if weight.requires_grad != learned})
+        flipped: list[Tensor] = list(
+            {weight for weight, _, learned in self._weights if weight.requires_grad != learned}
+        )
         self._now.append(([(table, name, table[name]) for table, name, _ in self._then], flipped))
         self._set(self._then, flipped)
 

@@ -90,9 +90,9 @@ def normed(plan: Plan, norm: nn.Module, x: Tensor, spent: bool = False) -> Tenso
     return torch.func.functional_call(norm, single, x.float()).to(x.dtype)
 
 
-def feed_forward(module: nn.Module, rows: Rows) -> Tensor:
-    if rows.plan.fuses and is_plain(module, nn.Sequential) and len(module) == 3:  # type: ignore[arg-type]
-        widen, activation, narrow = module  # type: ignore[misc]
+def feed_forward(module: Any, rows: Rows) -> Tensor:
+    if rows.plan.fuses and is_plain(module, nn.Sequential) and len(module) == 3:
+        widen, activation, narrow = module
         if is_plain(activation, nn.GELU) and activation.approximate == "none":
             weights = linear_weights(rows, widen, narrow, None)
             if weights is not None:
@@ -147,7 +147,7 @@ def _weights(
     module: Any, kind: type[nn.Module], dtype: torch.dtype | None, outputs: int | None, *inputs: int
 ) -> Any:
     """A plain module's weight and bias, if they are ordinary CPU tensors of these sizes."""
-    if type(module) is not kind or is_hooked(module):
+    if not is_plain(module, kind):
         return None
     weight, bias = module.weight, module.bias
     if weight is None:

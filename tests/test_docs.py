@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from axialformer import blocks, cross_attention, encodings, self_attention, tables, windows
+from axialformer import blocks, cross_attention, encodings, pairs, self_attention, tables, windows
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -24,7 +24,9 @@ def test_a_pages_examples_run_in_order(page):
     exec(compile("\n".join(examples), page.name, "exec"), {})
 
 
-@pytest.mark.parametrize("module", [blocks, cross_attention, encodings, self_attention, tables, windows])
+@pytest.mark.parametrize(
+    "module", [blocks, cross_attention, encodings, pairs, self_attention, tables, windows]
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module, extraglobs={"torch": torch})
     assert attempted

@@ -1,4 +1,4 @@
-"""The wheel holds the library alone, and the README's snippet runs from it with torch and einops."""
+"""The wheel holds the library alone, and the README's snippet runs from it, even without Numba."""
 
 import re
 import shutil
@@ -40,7 +40,7 @@ def test_the_wheel_holds_the_whole_library_and_nothing_else(unpacked):
     packed = {path.relative_to(unpacked) for path in unpacked.rglob("*.*") if not path.is_relative_to(info)}
     sources = {path.relative_to(ROOT) for path in ROOT.glob("axialformer/**/*.py")}
     assert packed == sources | {Path("axialformer/py.typed")}
-    assert requirements(metadata.Distribution.at(info)) == {"torch", "einops"}
+    assert requirements(metadata.Distribution.at(info)) == {"torch", "einops", "numba"}
 
 
 def test_the_readmes_snippet_runs_with_torch_and_einops_alone(unpacked, tmp_path):

@@ -1,7 +1,7 @@
 """The seam between layers and kernels.
 
 A back end is a module with two functions. Queries, keys and values are ``(rows, heads, head_dim)`` in one
-dtype, with any strides. The pattern has no empty axis, but there may be no rows, if all of it is gaps.
+dtype, with any strides. The pattern has no empty axis, but there may be no rows, if it is all gaps.
 
 - ``refusals(query)`` lists its reasons not to run such an input.
 - ``attend(query, key, value, pattern, dropout)`` returns the mixed values, shaped like the queries.
@@ -10,8 +10,8 @@ What a query may not read changes nothing in its result, even if it is NaN. A he
 0. A query at a gap may get anything finite.
 
 A back end with kernels for listed pairs also has ``attend_pairs(query, key, value, links, features, weight,
-dropout)``. ``features`` is None or ``(pairs, pair_dim)``. Times ``weight``, ``(heads, 2, head_dim, pair_dim)``,
-they give what is added to a pair's key and value. Both may have any float dtype.
+dropout)``. ``features`` is None or ``(pairs, pair_dim)``, ``weight`` ``(heads, 2, head_dim, pair_dim)``.
+Their product is added to a pair's key and value. Both may have any float dtype.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ def attend(
     if 0 in pattern.queries.rows.shape or pattern.keys.rows.shape[2] == 0:
         # No arithmetic is left, but every parameter must still get a gradient.
         inputs = (key, value) if pattern.bias is None else (key, value, pattern.bias)
-        return query.where(query.new_zeros((), dtype=bool), sum(each[:0].sum() for each in inputs).to(query))
+        return sum((each[:0].sum().to(query) for each in inputs), query[:, :0].sum()).expand_as(query).clone()
     return backend.attend(query, key, value, pattern, dropout)
 
 

@@ -66,7 +66,7 @@ class Plan:
         return Dropout(module.dropout, self.seed + place * _SEED_STRIDE)
 
     def narrowed(self, tokens: Tensor) -> Tensor:
-        """Half-precision tokens go from one kernel to the next in float32. Anybody else gets them as they came."""
+        """Half-precision tokens stay in float32 between kernels. Anybody else gets them as they came."""
         widened = self.fuses and self.x.itemsize < 4 and tokens.dtype is torch.float32
         return tokens.to(self.x.dtype) if widened else tokens
 

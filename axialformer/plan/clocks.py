@@ -145,7 +145,7 @@ def too_coarse(times: Tensor, real: Tensor | None, scales: Sequence[float], span
         )
         gaps = gaps.where(gaps > 0, 0)
         for scale in scales:
-            # Slack passes half the median gap where it passes half of every other gap. Each clip has its most.
+            # The clip's largest slack passes half its median gap if it passes half of every other gap.
             slack = _slack(times, scale, True)
             most = (slack if real is None else slack.where(real, 0)).amax(1, keepdim=True)
             close, counted = (
@@ -205,8 +205,8 @@ def _warn_if_apart(
         if not near.any():
             low, high = map(float, real[1].aminmax())
             warnings.warn(
-                f"context_times run from {low:.12g} to {high:.12g}, far from times, which run from {start:.12g} to "
-                f"{stop:.12g}. Both must have the same unit and origin",
+                f"context_times run from {low:.12g} to {high:.12g}, far from times, which run from "
+                f"{start:.12g} to {stop:.12g}. Both must have the same unit and origin",
                 stacklevel=2,
             )
     return events.clone()

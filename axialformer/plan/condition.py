@@ -12,10 +12,10 @@ from axialformer.plan.checks import Shape, check_floating, check_shape
 
 class Condition(NamedTuple):
     rows: Tensor  # (conditions, condition_dim), after SiLU
-    index: Tensor | None  # (count,), unless there is one row for all, or one for each
+    takes: Tensor | None  # (count,), unless there is one row for all, or one for each
 
     def spread(self, projected: Tensor) -> Tensor:
-        return projected if self.index is None else projected.index_select(0, self.index)
+        return projected if self.takes is None else projected.index_select(0, self.takes)
 
 
 def prepared_condition(plan: Plan, condition_dim: int) -> Condition:

@@ -84,8 +84,8 @@ def _times(plan: Plan, length: int) -> Tensor:
     if times is None:
         raise ValueError(
             "context_times is needed, because cross-attention has a window or rotary time, or is in a block "
-            "that limits the future. For a context with no times, such as a map, pass context_window=Window() "
-            "to a stack or window=Window() to a layer"
+            "that limits the future. For a context with no times, such as a map, pass "
+            "context_window=Window() to a stack or window=Window() to a layer"
         )
     counts_frames = plan.inputs.times is None if plan.cache is None else plan.cache.counts_frames
     if counts_frames and times.is_floating_point() and length != 0:

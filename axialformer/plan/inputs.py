@@ -77,12 +77,8 @@ def _check_pairs(name: str, pairs: object, x: Tensor) -> None:
                 f"{name}.{field} must have the {len(pairs.batch)} entries of {name}.batch, got {len(column)}"
             )
     if pairs.features is not None:
-        check_shape(
-            f"{name}.features",
-            pairs.with_features(pairs.features)[4],
-            x.device,
-            {"count": None, "pair_dim": None},
-        )
+        pairs.with_features(pairs.features)  # which checks them
+        check_shape(f"{name}.features", pairs.features, x.device, {"count": None, "pair_dim": None})
 
 
 def _mask(name: str, mask: Tensor | None, x: Tensor, *shapes: Shape) -> Tensor | None:

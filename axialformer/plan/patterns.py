@@ -40,8 +40,8 @@ class Pattern(NamedTuple):
         keys: The rows that may be read. Their batch and group sizes are the queries'.
         first: ``(batch or 1, group or 1, queries)``, int64: the first key position in each query's window.
         end: One past the last. ``first <= end``, and neither falls from one position to the next.
-        bias: ``(batch, group, heads, queries, keys)`` by position, in any float dtype, where any axis may have
-            size 1. It is added to the logits, and ``-inf`` forbids a pair. At a gap it may hold anything.
+        bias: ``(batch, group, heads, queries, keys)`` by position, in any float dtype, where any axis may
+            have size 1. It is added to the logits, and ``-inf`` forbids a pair. At a gap it may be anything.
     """
 
     queries: Sequences
@@ -57,8 +57,8 @@ class Links(NamedTuple):
     Attributes:
         queries: ``(pairs,)``: the row that reads, or ``GAP`` if the pair is not read.
         keys: ``(pairs,)``: the row that is read, and ``GAP`` at the same pairs.
-        offsets: ``(query rows + 1,)``: row ``i`` has the pairs from ``offsets[i]`` to ``offsets[i + 1]``, among
-            which there may be gaps. So may there be before the first row's.
+        offsets: ``(query rows + 1,)``: row ``i`` has the pairs from ``offsets[i]`` to ``offsets[i + 1]``,
+            among which there may be gaps. So may there be before the first row's.
         order: ``(pairs,)``: each pair's row of features. It is a permutation.
         gaps: Whether there may be any.
         bias: ``(pairs, heads or 1)``, float32 or float64, added to the logits. ``-inf`` forbids a pair to a

@@ -62,7 +62,7 @@ class Cache:
         before: ``(batch, 1)``: the time of each clip's last frame.
         started: ``(batch, agents)``: the slot has had a token.
         counts_frames: The caller gave no times.
-        broken: ``(batch,)``, for a state of fixed size: the clip has gone wrong where no error could be raised.
+        broken: ``(batch,)``, if the size is fixed: the clip went wrong where no error could be raised.
     """
 
     def __init__(
@@ -85,7 +85,7 @@ class Cache:
         return None if self.old is None else self.old[len(self.new)]
 
     def refuse(self, wrong: Tensor, message: Callable[[int], str]) -> None:
-        """Raise an error for the first clip with anything ``wrong`` or, in a graph, mark those clips as broken."""
+        """Raise an error for the first clip with anything ``wrong`` or, in a graph, mark them broken."""
         if self.broken is not None and not is_eager(wrong):
             self.broken = self.broken | wrong.reshape(wrong.shape[0], -1).any(1)
         elif wrong.any():
@@ -150,7 +150,7 @@ class Memory:
         return self._held.items
 
     def _extended(self, held: Held, count: int) -> tuple[Tensor, Store, int]:
-        """The held rows with ``count`` unwritten ones after them: in place if there is room, else in a copy."""
+        """The held rows and ``count`` unwritten ones: in place if there is room, else in a copy."""
         _, old, store, end = held
         size = old.shape[0]
         if store is None or not store.claim(end, count):

@@ -25,7 +25,7 @@ def restored(times: Tensor, dtype: torch.dtype) -> Tensor:
 def empty_memory(
     like: Tensor, heads: int, shape: tuple[int, int, int], frames: bool, rotated: bool, owed: Tensor | None
 ) -> Held:
-    """``like`` is a ``(dim,)`` tensor with the dtype and device, and ``shape`` is that of the ledger's rows."""
+    """``like`` is ``(dim,)``, with the dtype and device. ``shape`` is that of the ledger's rows."""
     batch, _, length = shape
     rows = like.new_full(shape, GAP, dtype=torch.int64)
     ledger = Ledger(

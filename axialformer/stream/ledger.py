@@ -1,7 +1,7 @@
 """Which of a layer's remembered rows each agent may read, and when they happened."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _TOLERATED = 64  # unreadable rows that are never worth a copy
 
 
 class Ledger(NamedTuple):
-    """Layers with equal windows share one ledger, whose entries are in time order, unless its size is fixed."""
+    """Unless its size is fixed, its entries are in time order, and layers with equal windows share it."""
 
     times: Tensor  # (batch, length)
     rows: Tensor  # (batch, agents or 1, length): the row that each reads there, or GAP
@@ -63,14 +63,12 @@ class Ledger(NamedTuple):
         rows = chosen.rows
         readable = rows != GAP
         live = int(readable.sum())
-        kept: int | Tensor = int(rows.where(readable, self.size).min()) if live else self.size
-        size = self.size - kept
+        cut = int(rows.where(readable, self.size).min()) if live else self.size
+        size = self.size - cut
         if size <= 2 * live + _TOLERATED:
-            rows = (rows - kept).clamp_(min=GAP)
-        else:  # as when one clip pauses while another runs on
-            kept = rows[readable].unique()
-            rows, size = torch.searchsorted(kept, rows).where(readable, GAP), len(kept)
-        return chosen._replace(rows=rows, size=size), kept
+            return chosen._replace(rows=(rows - cut).clamp_(min=GAP), size=size), cut
+        kept = rows[readable].unique()  # as when one clip pauses while another runs on
+        return chosen._replace(rows=torch.searchsorted(kept, rows).where(readable, GAP), size=len(kept)), kept
 
     def trimmed(self, horizon: Tensor, length: int) -> tuple["Ledger", Tensor, Tensor]:
         """The same in ``length`` entries, in no order and without reading a value.
@@ -113,4 +111,5 @@ class Ledger(NamedTuple):
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Ledger":
         """Change every tensor. Each has the batch as its first axis."""
-        return self._make(change(each) if isinstance(each, Tensor) else each for each in self)
+        changed: list[Any] = [change(each) if isinstance(each, Tensor) else each for each in self]
+        return Ledger(*changed)

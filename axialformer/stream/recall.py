@@ -97,7 +97,8 @@ def _owed(plan: Plan, cache: Cache, old: Ledger | None, rows: Tensor) -> Tensor:
         owed & present,
         lambda clip: (
             f"context is needed, got None: clip {clip} or one of its slots starts anew, and cross-attention "
-            "with no window gets its context with its readers' first frames. If there is none, pass one of length 0"
+            "with no window gets its context with its readers' first frames. If there is none, pass one of "
+            "length 0"
         ),
     )
     return owed

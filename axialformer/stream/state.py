@@ -62,7 +62,7 @@ class StreamState:
         """Reorder, drop or repeat clips, as for samples and beams. Repeats share their past, uncopied.
 
         Args:
-            clips: For each new clip, the index of the one that it continues. Or a boolean mask of those to keep.
+            clips: For each new clip, the index of the one that it continues. Or a mask of those to keep.
         """
         index = self._indices("clips", clips, len(self._latest))
 
@@ -103,7 +103,7 @@ class StreamState:
         )
 
     def tensors(self) -> list[Tensor]:
-        """Return the tensors of a state of fixed size, in the order that an exported graph takes and gives them."""
+        """Return the tensors of a state of fixed size, in the order that an exported graph has them."""
         if self._broken is None or self._frames is None:
             raise ValueError("only a state of fixed size has a list of tensors: start from empty_state")
         parts = [(held.items, *held.ledger[:5], held.ledger.owed) for held in self._memories]

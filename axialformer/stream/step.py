@@ -50,7 +50,7 @@ def streamed(layer: Any, reach: Reach | None) -> Streamed:
 
 
 def steps_itself(part: nn.Module, kind: Any) -> bool:
-    """Whether a part streams through a ``step`` of its own. If not, it must have the ``forward`` of ``kind``."""
+    """Whether a part has a ``step`` of its own. If not, it must have the ``forward`` of ``kind``."""
     if hasattr(part, "step") and getattr(type(part), "step", None) is not kind.step:
         return True
     if type(part).forward is not kind.forward:

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from axialformer.backends.cpu.compiling import kernel
-from axialformer.backends.cpu.job import CROSS, SELF
+from axialformer.backends.cpu.keys import lookup
 from axialformer.backends.cpu.products import PANEL, multiply, padded, transpose
-from axialformer.backends.cpu.rowwise import copy
 from axialformer.backends.cpu.vectors import (
     LANES,
     at_least,
@@ -23,9 +22,7 @@ from axialformer.backends.cpu.vectors import (
     kept,
     load,
     load_some,
-    prefetch,
     read,
-    set_entry,
     splat,
     store,
     store_some,
@@ -36,85 +33,8 @@ from axialformer.backends.cpu.vectors import (
 )
 
 BLOCK = 96  # keys whose scores for one tile stay in the nearest cache
-_AHEAD = 8  # keys between asking for one and using it
-_LOG2_E = math.log2(math.e)
-_LOWEST = float(np.finfo(np.float32).min)  # as a peak, it gives a row of -inf weights of 0, and not NaN
-
-
-@kernel
-def lookup(table: Any, room: Any, position: int) -> int:
-    return entry(table.at, room.batch * table.batch + room.group * table.group + position * table.row)
-
-
-@kernel
-def _own_keys(job: Any, room: Any, start: int, count: int) -> None:
-    room.key = room.projected + start * job.key_row + job.head_size
-    room.key_grad = room.key - room.projected + room.projected_grad
-    room.key_count = count
-    for index in range(count):
-        position = entry(room.positions, start + index)
-        row = lookup(job.key_rows, room, position)
-        set_entry(room.key_positions, index, position)
-        set_entry(room.key_rows, index, row)
-        room.hides |= row < 0
-
-
-@kernel
-def _gather_keys(job: Any, room: Any, start: int, count: int) -> None:
-    """Copy the keys and values that these queries' windows span."""
-    low, high, held, size = 0, job.key_length, 0, job.head_size
-    if job.first.at:
-        low = lookup(job.first, room, entry(room.positions, start))
-        high = lookup(job.end, room, entry(room.positions, start + count - 1))
-    key, value = job.key, job.value
-    for position in range(low, high):
-        row = lookup(job.key_rows, room, position)
-        if row >= 0:
-            set_entry(room.key_positions, held, position)
-            set_entry(room.key_rows, held, row)
-            for head in range(job.heads):
-                target = room.keys + held * job.key_row + head * job.key_head
-                copy(target, key.at + row * key.row + head * key.head, size)
-                copy(target + size, value.at + row * value.row + head * value.head, size)
-            held += 1
-    room.key, room.key_grad, room.key_count = room.keys, room.keys_grad, held
-
-
-@kernel
-def _disarm_values(job: Any, room: Any) -> None:
-    """A weight of 0 does not hide NaN. So move it from the value to the key, which a mask does hide."""
-    size = job.head_size
-    for index in range(room.key_count):
-        values, poison = room.key + index * job.key_row + size, splat(0)
-        for head in range(job.heads):
-            for column in range(0, size, LANES):
-                poison += load_some(values + head * job.key_head + column, size - column) * 0.0
-        if summed(poison) != 0:
-            for head in range(job.heads):
-                for value in range(values + head * job.key_head, values + head * job.key_head + size):
-                    if not math.isfinite(read(value)):
-                        write(value, 0)
-                        write(value - size, math.nan)
-
-
-@kernel
-def open_sequence(job: Any, room: Any, start: int, stop: int) -> int:
-    """Turn to the sequence that starts at this row of the task, and return its number of rows."""
-    sequence, count = entry(room.sequences, start), 1
-    while start + count < stop and entry(room.sequences, start + count) == sequence:
-        count += 1
-    room.batch, room.group, room.hides = sequence // job.groups, sequence % job.groups, 0
-    return count
-
-
-@kernel
-def find_keys(job: Any, room: Any, start: int, count: int) -> None:
-    if job.core == SELF:
-        _own_keys(job, room, start, count)
-    else:
-        _gather_keys(job, room, start, count)
-    if room.hides or job.first.at or job.bias.at:
-        _disarm_values(job, room)
+LOG2_E = math.log2(math.e)
+LOWEST = float(np.finfo(np.float32).min)  # as a peak, it gives a row of -inf weights of 0, and not NaN
 
 
 @kernel
@@ -179,7 +99,7 @@ def _gather_bias(job: Any, room: Any, head: int, start: int, count: int, low: in
             write(tile + index * PANEL + lane, read(row + entry(positions, index) * stride))
     _restrict(room, tile + low * PANEL, count, low, high)
     for lane in range(tile, tile + count, LANES):
-        largest = splat(_LOWEST)
+        largest = splat(LOWEST)
         for index in range(low, high):
             largest = at_least(largest, load(lane + index * PANEL))
         for index in range(low, high):
@@ -203,7 +123,7 @@ def _score(job: Any, room: Any, head: int, lanes: int, low: int, high: int) -> N
     key, scores = room.key + low * job.key_row + head * job.key_head, room.scores
     multiply(scores, PANEL, key, job.key_row, 1, room.queries, PANEL, 0, 0, high - low, lanes, job.head_size)
     if job.bias.at:
-        biases, lowest = room.bias + low * PANEL, splat(_LOWEST)
+        biases, lowest = room.bias + low * PANEL, splat(LOWEST)
         for row in range(0, (high - low) * PANEL, PANEL):
             for offset in range(row, row + lanes, LANES):
                 bias = load(biases + offset)
@@ -213,7 +133,7 @@ def _score(job: Any, room: Any, head: int, lanes: int, low: int, high: int) -> N
 
 
 @kernel
-def _exponentiate(job: Any, room: Any, lanes: int, low: int, high: int) -> None:
+def exponentiate(job: Any, room: Any, lanes: int, low: int, high: int) -> None:
     """One step of a running softmax: scores become weights, which have yet to be divided by the total."""
     size, threshold, gain = (high - low) * PANEL, job.weight_threshold, job.weight_gain
     for lane in range(0, lanes, LANES):
@@ -222,10 +142,10 @@ def _exponentiate(job: Any, room: Any, lanes: int, low: int, high: int) -> None:
         for score in range(scores, scores + size, PANEL):
             peak = at_least(peak, load(score))
         for score in range(scores, scores + size, PANEL):
-            weight = exp2((load(score) - peak) * _LOG2_E)
+            weight = exp2((load(score) - peak) * LOG2_E)
             total += weight
             store(score, weight)
-        decay = exp2((before - peak) * _LOG2_E)
+        decay = exp2((before - peak) * LOG2_E)
         store(room.peak + lane, peak)
         store(room.decay + lane, decay)
         store(room.total + lane, load(room.total + lane) * decay + total)
@@ -237,7 +157,7 @@ def _exponentiate(job: Any, room: Any, lanes: int, low: int, high: int) -> None:
 
 
 @kernel
-def _scale_rows(rows: int, stride: int, count: int, size: int, factors: int) -> None:
+def scale_rows(rows: int, stride: int, count: int, size: int, factors: int) -> None:
     for column in range(0, size, LANES):
         for index in range(count):
             at = rows + index * stride + column
@@ -255,15 +175,15 @@ def attend(job: Any, room: Any, start: int, rows: int) -> None:
             _open_head(job, room, head, tile, count, low, high)
             mixed = room.mixed + tile * mixed_row + head * size
             for lane in range(0, lanes, LANES):
-                store(room.peak + lane, splat(_LOWEST))
+                store(room.peak + lane, splat(LOWEST))
                 store(room.total + lane, splat(0))
             for block in range(low, max(high, low + 1), BLOCK):  # with no keys, it writes 0
                 stop, so_far = min(block + BLOCK, high), 0
                 _score(job, room, head, lanes, block, stop)
-                _exponentiate(job, room, lanes, block, stop)
+                exponentiate(job, room, lanes, block, stop)
                 if block > low:
                     so_far = mixed
-                    _scale_rows(mixed, mixed_row, count, size, room.decay)
+                    scale_rows(mixed, mixed_row, count, size, room.decay)
                 value = room.key + block * key_row + head * job.key_head + size
                 multiply(
                     mixed,
@@ -281,75 +201,12 @@ def attend(job: Any, room: Any, start: int, rows: int) -> None:
                 )
             for lane in range(0, lanes, LANES):
                 store(room.total + lane, 1.0 / at_least(load(room.total + lane), splat(1)))
-            _scale_rows(mixed, mixed_row, count, size, room.total)
+            scale_rows(mixed, mixed_row, count, size, room.total)
             if job.statistics:
                 for lane in range(count):
                     saved = job.statistics + 2 * (entry(room.rows, tile + lane) * job.heads + head)
                     write(saved, read(room.peak + lane))
                     write(saved + 1, read(room.total + lane))
-
-
-@kernel
-def is_simple(job: Any) -> bool:
-    return (
-        job.core == CROSS
-        and job.heads <= PANEL
-        and not (job.bias.at or job.weight_threshold or job.statistics)
-    )
-
-
-@kernel
-def attend_one(job: Any, room: Any, index: int) -> None:
-    """A lone query, as in a live frame, reads its keys where they are. Here heads lie along the lanes."""
-    size, heads, key, value, scale = job.head_size, job.heads, job.key, job.value, job.scale
-    query, mixed = room.projected + index * job.projected_row, room.mixed + index * job.mixed_row
-    position, end, query_head, rows, scores = 0, job.key_length, job.query_head, room.key_rows, room.scores
-    if job.first.at:
-        position, end = (
-            lookup(job.first, room, entry(room.positions, index)),
-            lookup(job.end, room, entry(room.positions, index)),
-        )
-    held = 0
-    for each in range(position, end):
-        set_entry(rows, held, lookup(job.key_rows, room, each))
-        held += entry(rows, held) >= 0
-    for lane in range(0, heads, LANES):
-        store(room.peak + lane, splat(_LOWEST))
-        store(room.total + lane, splat(0))
-    for column in range(0, heads * size, LANES):
-        store(mixed + column, splat(0))
-    key_at, key_row, key_head, value_at, value_row, value_head = (
-        key.at,
-        key.row,
-        key.head,
-        value.at,
-        value.row,
-        value.head,
-    )
-    for block in range(0, held, _AHEAD * 2):
-        stop = min(block + _AHEAD * 2, held)
-        for number in range(block, stop):
-            row, later = key_at + entry(rows, number) * key_row, entry(rows, min(number + _AHEAD, held - 1))
-            for head in range(heads):
-                total = splat(0)
-                for column in range(0, size, LANES):
-                    prefetch(key_at + later * key_row + head * key_head + column)
-                    prefetch(value_at + later * value_row + head * value_head + column)
-                    own = load_some(query + head * query_head + column, size - column)
-                    total += own * load_some(row + head * key_head + column, size - column)
-                write(scores + (number - block) * PANEL + head, summed(total) * scale)
-        _exponentiate(job, room, heads, block, stop)
-        for head in range(heads):
-            for column in range(0, size, LANES):
-                at, source = mixed + head * size + column, value_at + head * value_head + column
-                total = load(at) * read(room.decay + head)
-                for number in range(block, stop):
-                    weight = read(scores + (number - block) * PANEL + head)
-                    total += load_some(source + entry(rows, number) * value_row, size - column) * weight
-                store_some(at, size - column, total)
-    for lane in range(0, heads, LANES):
-        store(room.total + lane, 1.0 / at_least(load(room.total + lane), splat(1)))
-    _scale_rows(mixed, size, heads, size, room.total)
 
 
 @kernel
@@ -377,7 +234,7 @@ def _softmax_backward(job: Any, room: Any, lanes: int, low: int, high: int) -> N
         scores, gradients = room.scores + lane, room.scores_grad + lane
         for index in range(low, high):
             offset = (index - low) * PANEL
-            weight = exp2((load(scores + offset) - peak) * _LOG2_E) * inverse_total
+            weight = exp2((load(scores + offset) - peak) * LOG2_E) * inverse_total
             factor = kept(seeds, entry(positions, index), threshold, gain) if threshold else splat(1)
             store(scores + offset, weight * factor)
             store(gradients + offset, weight * (load(gradients + offset) * factor - baseline) * scale)

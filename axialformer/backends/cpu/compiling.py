@@ -15,7 +15,7 @@ kernel: Callable[[Callable[..., Any]], Any] = register_jitable(error_model="nump
 inlined: Callable[[Callable[..., Any]], Any] = njit(inline="always")
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES).hexdigest()[:16]
-_linked = []
+_linked: list[Any] = []
 
 
 def compiled(function: Callable[..., None], signature: Any = "void(int64)") -> Any:

@@ -23,7 +23,7 @@ class Strided(Structure):
 
 
 class Weights(Structure):
-    """A linear layer. Its panels for each pass lie in the job's memory, and its gradients in a room's sums."""
+    """A linear layer. Its panels lie in the job's memory, and its gradients in a room's sums."""
 
     _fields_ = _integers(
         "weight bias inputs outputs packed packed_back weight_grad bias_grad learns_weight learns_bias"
@@ -58,7 +58,7 @@ class Job(Structure):
             (name, Strided)
             for name in ("x", "key", "value", "query_rows", "key_rows", "first", "end", "bias")
         ],
-        # With ``own_keys`` beside other keys, as in a step, the rows' keys and values are written among those.
+        # With ``own_keys`` beside others, as in a step, the rows' keys and values are written among those.
         *_integers("own_keys first_own_key reads turns seed weight_threshold update_threshold"),
         *[(name, c_float) for name in ("weight_gain", "update_gain", "scale", "epsilon")],
         *_integers("norm_weight norm_bias"),

@@ -26,7 +26,7 @@ def forward(call: Call, result: Tensor, saved: tuple[Tensor, Tensor] | None) -> 
 def backward(
     call: Call, gradient: Tensor, mixed: Tensor, statistics: Tensor, needs: list[bool]
 ) -> list[Tensor]:
-    """Return the gradients of x, of all weights in a row, of any keys beside their values, and of any bias."""
+    """Return the gradients of x, all weights in a row, any keys beside their values, and any bias."""
     holder, key, bias = Holder(), call.key, call.bias if needs[0] else None
     weights = tuple([0 if weight is None else weight.numel() for weight in call.weights()])
     shares_bias = (

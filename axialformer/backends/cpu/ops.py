@@ -139,7 +139,7 @@ def _differentiate(ctx: Any, gradient: Tensor, *_: object) -> tuple[Tensor | Non
         ctx.needs_input_grad[1 : 1 + _DIFFERENTIABLE],
         _backward_op if is_watched() else _backward,
     )
-    arguments = gradient, mixed, statistics, list(needs[3:]), *tensors, *ctx.settings
+    arguments: tuple[Any, ...] = gradient, mixed, statistics, list(needs[3:]), *tensors, *ctx.settings
     if torch.is_grad_enabled():
         with torch.no_grad():
             results = function(*arguments)
@@ -171,7 +171,8 @@ class _Sublayer(torch.autograd.Function):
 
 def run(call: Call, spent: bool = False) -> Tensor:
     """Return the result in float32. If ``x`` is ``spent`` it may be written there, where pages are mapped."""
-    x, differentiable = call.x, call[:_DIFFERENTIABLE]
+    x = call.x
+    differentiable: tuple[Any, ...] = call[:_DIFFERENTIABLE]
     saves = torch.is_grad_enabled() and any(
         each is not None and each.requires_grad for each in differentiable
     )

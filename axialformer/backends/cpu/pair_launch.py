@@ -24,7 +24,7 @@ def forward(call: PairCall, result: Tensor) -> None:
 
 
 def backward(call: PairCall, gradient: Tensor, features_need: bool, bias_needs: bool) -> list[Tensor]:
-    """Return the gradients of the query, the keys beside their values, the features, the weight and the bias."""
+    """Return the gradients of the query, keys beside values, features, weight and bias."""
     holder = Holder()
     job = _describe(call, holder)
     job.giving.reader = holder.heads(gradient)

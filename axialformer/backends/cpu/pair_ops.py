@@ -58,9 +58,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    call, needs = PairCall(*ctx.saved_tensors, *ctx.settings), ctx.needs_input_grad
-    query, held, *rest = _backward_op(gradient, needs[3], needs[5], *call)
-    grads = zip((query, *held.unbind(2), *rest), call, needs, strict=False)
+    tensors, needs = ctx.saved_tensors, ctx.needs_input_grad
+    query, held, *rest = _backward_op(gradient, needs[3], needs[5], *tensors, *ctx.settings)
+    grads = zip((query, *held.unbind(2), *rest), tensors, needs, strict=False)
     return *(grad.sum_to_size(tensor.shape) if needed else None for grad, tensor, needed in grads), *[
         None
     ] * 6

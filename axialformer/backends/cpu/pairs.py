@@ -1,15 +1,13 @@
 """Attention over listed pairs, forward and backward.
 
-No pair is projected. ``q . (W r)`` is ``(q W) . r``, and a weighted sum of ``W r`` is ``W`` times that of ``r``.
-Two roles mirror each other: queries meet keys, and in backward the result's gradient meets values.
+No pair is projected. ``q . (W r)`` is ``(q W) . r``, and a weighted sum of ``W r`` is ``W`` times that of
+``r``. Two roles mirror each other: queries meet keys, and in backward the result's gradient meets values.
 """
 
-import math
 from functools import cache
 from typing import Any
 
-import numpy as np
-
+from axialformer.backends.cpu.attention import LOG2_E, LOWEST
 from axialformer.backends.cpu.compiling import compiled, kernel
 from axialformer.backends.cpu.job import PairJob, PairRoom
 from axialformer.backends.cpu.products import multiply
@@ -37,8 +35,6 @@ from axialformer.backends.cpu.vectors import (
 )
 
 CHUNK = 24  # queries whose products with the weights are done together
-_LOG2_E = math.log2(math.e)
-_LOWEST = float(np.finfo(np.float32).min)
 _ROOM, _CLAIMED_ROOMS, _CLAIMED_WORK = (
     each.offset // 4 for each in (PairJob.room, PairJob.claimed_rooms, PairJob.claimed_work)
 )
@@ -121,7 +117,7 @@ def _softmax(job: Any, room: Any) -> None:
     """Scores become shares, and weights are the shares after dropout."""
     step, scale, bias = job.head_row, job.scale, job.bias
     for lane in range(0, job.heads, LANES):
-        peak, total, left = splat(_LOWEST), splat(0), job.heads - lane
+        peak, total, left = splat(LOWEST), splat(0), job.heads - lane
         for index in range(room.count):
             at = room.shares + index * step + lane
             score = load_some(at, left) * scale
@@ -131,7 +127,7 @@ def _softmax(job: Any, room: Any) -> None:
             store(at, score)
             peak = at_least(peak, score)
         for at in range(room.shares + lane, room.shares + room.count * step, step):
-            store(at, exp2((load(at) - peak) * _LOG2_E))
+            store(at, exp2((load(at) - peak) * LOG2_E))
             total += load(at)
         inverse, seeds = 1.0 / at_least(total, splat(1)), load(room.draws + lane)
         for index in range(room.count):

@@ -193,7 +193,7 @@ def padded(count: int) -> int:
 
 @kernel
 def pack(layer: Any, memory: int, backwards: bool, column: int) -> None:
-    """Lay out the panel of a layer's weights, or of their transpose, that gives the result from ``column``."""
+    """Lay out the panel of a layer's weights, or their transpose, that gives the result from ``column``."""
     inputs, outputs = layer.inputs, layer.outputs
     if backwards and column < inputs:
         panel = memory + layer.packed_back + column * padded(outputs)

@@ -4,16 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from axialformer.backends.cpu.attention import (
-    attend,
-    attend_backward,
-    attend_one,
-    find_keys,
-    is_simple,
-    open_sequence,
-)
+from axialformer.backends.cpu.attention import attend, attend_backward
 from axialformer.backends.cpu.compiling import inlined, kernel
 from axialformer.backends.cpu.job import CROSS, GELU, SELF, TASK_ROWS
+from axialformer.backends.cpu.keys import find_keys, open_sequence
+from axialformer.backends.cpu.lone import attend_one, is_simple
 from axialformer.backends.cpu.products import multiply, project, project_back
 from axialformer.backends.cpu.rowwise import copy, gelu, normalise, normalise_backward
 from axialformer.backends.cpu.vectors import (

@@ -4,9 +4,9 @@ from functools import cache
 from typing import Any
 
 from axialformer.backends.cpu import sublayer
-from axialformer.backends.cpu.attention import lookup
 from axialformer.backends.cpu.compiling import compiled, kernel
 from axialformer.backends.cpu.job import ADD_UP, PREPARE, Job, Room
+from axialformer.backends.cpu.keys import lookup
 from axialformer.backends.cpu.products import PANEL, pack
 from axialformer.backends.cpu.vectors import (
     claim,
