@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from axialformer import backends
+from axialformer.backends.triton import attend_pairs
 from axialformer.plan.patterns import Pattern, Sequences
 from tests.support import gpu_cases, oracle, seam
 from tests.support.cases import DEVICE, assert_close, cast, differentiate
@@ -121,6 +122,20 @@ def test_results_repeat_exactly(backend: str, clock: torch.dtype | None) -> None
         return differentiate(model.to(DEVICE, torch.bfloat16), model, inputs)
 
     assert_close(results(), results(), 0)
+
+
+@pytest.mark.usefixtures("_deterministic")
+@every_dtype
+def test_listed_pairs_match_float64_and_repeat_exactly_on_triton(dtype: torch.dtype) -> None:
+    """On a GPU, about 100,000 pairs at a driving model's widths, with more than 65,535 programs."""
+    pytest.importorskip("triton")
+    queries, keys, heads = (9000, 700, 8) if DEVICE == "cuda" else (2, 2, 1)
+    counts = [*torch.randint(23, (queries,)).tolist(), 3 * keys]
+    sizes = {"heads": heads, "bias_heads": heads, "pair_dim": 128}
+    tensors, links = seam.pair_problem(counts, keys, **sizes, dtype=dtype, gaps=0.1)
+    seam.check_pairs(tensors, links)
+    arguments = attend_pairs, tensors, links, tensors["query"], seam.dropout(0.1, 1)
+    assert_close(seam.differentiate_pairs(*arguments), seam.differentiate_pairs(*arguments), 0)
 
 
 def losses(backend: str) -> Tensor:

@@ -18,10 +18,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from axialformer.backends.triton import attend, launch
+from axialformer.backends.triton import attend, attend_pairs, launch
 from axialformer.backends.triton.tiles import Tiles
 from axialformer.dropout import Dropout
-from axialformer.plan.patterns import Pattern, Sequences
+from axialformer.plan.patterns import Links, Pattern, Sequences
 
 # Bytes a block may use. For sm_80 this is the limit of sm_86 and sm_89, which is below the A100's.
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
@@ -42,6 +42,19 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype} head {self.head_dim:3} {self.queries:4} x {self.keys:<4} {self.features:5}"
+
+
+class PairCase(NamedTuple):
+    """Listed pairs, with no features if ``pair_dim`` is 0. ``features`` may hold d, f and x, as in a case."""
+
+    dtype: str
+    head_dim: int
+    pair_dim: int
+    features: str = ""
+    rows: int = 30
+
+    def __str__(self) -> str:
+        return f"{self.dtype} head {self.head_dim:3} pairs {self.pair_dim:<5} {self.features:5}"
 
 
 class Usage(NamedTuple):
@@ -68,8 +81,33 @@ class AbsentGPU:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def launches(case: Case) -> list[tuple]:
+def attend_to_pairs(case: PairCase, dropout: Dropout | None) -> torch.Tensor:
+    def leaf(*shape: int, dtype: torch.dtype = DTYPES[case.dtype]) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    heads, index = 8, torch.arange(case.rows)
+    links = Links(index, index, torch.arange(case.rows + 1), index)
+    for letter, kind in (("f", torch.float32), ("x", torch.float64)):
+        if letter in case.features:
+            links = links._replace(bias=leaf(case.rows, heads, dtype=kind))
+    query, weight = leaf(case.rows, heads, case.head_dim), leaf(heads, 2, case.head_dim, case.pair_dim)
+    features = leaf(case.rows, case.pair_dim) if case.pair_dim else None
+    return attend_pairs(query, query, query, links, features, weight, dropout)
+
+
+def launches(case: Case | PairCase) -> list[tuple]:
     """Return the arguments of ``launch.run`` for each kernel of a forward and backward pass."""
+    dropout = Dropout(0.1, torch.tensor(0)) if "d" in case.features else None
+    torch.set_float32_matmul_precision("high" if case.dtype == "tf32" else "highest")
+    with mock.patch.object(launch, "run") as run:
+        output = (
+            attend_to_pairs(case, dropout) if isinstance(case, PairCase) else attend_to_all(case, dropout)
+        )
+        output.backward(torch.empty_like(output))
+    return [call.args for call in run.call_args_list]
+
+
+def attend_to_all(case: Case, dropout: Dropout | None) -> torch.Tensor:
     dtype, batch, groups, heads = DTYPES[case.dtype], 2, 3, 4
 
     def side(length: int) -> tuple[torch.Tensor, Sequences]:
@@ -86,12 +124,7 @@ def launches(case: Case) -> list[tuple]:
         if letter in case.features:
             bias = torch.empty(batch, 1, heads, case.queries, case.keys, dtype=kind, requires_grad=True)
             pattern = pattern._replace(bias=bias)
-    dropout = Dropout(0.1, torch.tensor(0)) if "d" in case.features else None
-    torch.set_float32_matmul_precision("high" if case.dtype == "tf32" else "highest")
-    with mock.patch.object(launch, "run") as run:
-        output = attend(query, key, key, pattern, dropout)
-        output.backward(torch.empty_like(output))
-    return [call.args for call in run.call_args_list]
+    return attend(query, key, key, pattern, dropout)
 
 
 def compile_launch(capability: int, kernel: Any, grid: tuple, tiles: Tiles, *arguments: object) -> Any:
@@ -138,30 +171,42 @@ def sweep() -> Iterator[Case]:
         yield Case("fp32", head_dim, 300, 300, "gwdb")
 
 
+PAIR_CASES = [
+    PairCase("bf16", 16, 128),
+    PairCase("fp16", 32, 0, "d"),
+    PairCase("bf16", 64, 3, "f"),
+    PairCase("bf16", 128, 256, "df"),
+    PairCase("bf16", 128, 512, "df"),
+    PairCase("fp16", 127, 511, "dx"),
+    PairCase("fp32", 32, 32, "df"),
+]
+
 QUICK = [
     (90, Case("bf16", 32, 300, 300, "gs")),
     (80, Case("fp16", 24, 23, 23, "gwdf")),
     (80, Case("fp16", 128, 6900, 30, "w")),
     (90, Case("tf32", 17, 1, 1500, "wb")),
+    (90, PAIR_CASES[0]),
 ]
 
 
-def faults(case: Case, capability: int, name: str, tiles: Tiles, used: Usage) -> list[str]:
+def faults(case: Case | PairCase, capability: int, name: str, tiles: Tiles, used: Usage) -> list[str]:
     found = []
     if used.spilled and DTYPES[case.dtype] != torch.float32:
         found.append("SPILLS")
     if used.shared > SHARED_MEMORY[capability]:
         found.append("TOO MUCH SHARED MEMORY")
-    elements_a_thread = tiles.walked * case.head_dim / (32 * tiles.warps)
-    if case.head_dim % 8 == 0 and elements_a_thread >= 8 and not used.wide:
+    width = case.pair_dim if name == "pair_feature_grad_kernel" else case.head_dim
+    elements_a_thread = tiles.walked * width / (32 * tiles.warps)
+    if width % 8 == 0 and elements_a_thread >= 8 and not used.wide:
         found.append("NO WIDE LOADS")
-    walks = name not in ("bias_grad_kernel", "shared_grad_kernel")
+    walks = isinstance(case, Case) and name not in ("bias_grad_kernel", "shared_grad_kernel")
     if walks and case.head_dim % 8 == 0 and "g" not in case.features and not used.pipelined:
         found.append("NOT PIPELINED")
     return found
 
 
-def check(jobs: list[tuple[int, Case]]) -> int:
+def check(jobs: list[tuple[int, Case | PairCase]]) -> int:
     """Print a row for each distinct kernel, and return how many have a fault."""
     seen, failures = set(), 0
     print("target case kernel own x walked x warps, registers, bytes spilled, bytes shared")
@@ -180,12 +225,9 @@ def check(jobs: list[tuple[int, Case]]) -> int:
     return failures
 
 
-def recompilations() -> int:
+def recompilations(cases: list[Case] | list[PairCase]) -> int:
     """Count the kernels compiled for new lengths that keep the same tiles."""
-    first, *others = [
-        {compile_launch(90, *call).hash for call in launches(QUICK[0][1]._replace(queries=n, keys=n))}
-        for n in (300, 65, 128, 257)
-    ]
+    first, *others = [{compile_launch(90, *call).hash for call in launches(case)} for case in cases]
     count = len(set().union(*others) - first)
     print(f"{count} more kernels for new lengths")
     return count
@@ -194,11 +236,16 @@ def recompilations() -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a few cases that touch every feature")
-    quick = parser.parse_args().quick
+    parser.add_argument("--pairs", action="store_true", help="only the kernels for listed pairs")
+    options = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("unset TRITON_INTERPRET: it replaces the compiler")
-    jobs = QUICK if quick else list(itertools.product(SHARED_MEMORY, sweep()))
-    return int(check(jobs) + recompilations() > 0)
+    cases = PAIR_CASES if options.pairs else [*sweep(), *PAIR_CASES]
+    failures = check(QUICK if options.quick else list(itertools.product(SHARED_MEMORY, cases)))
+    failures += recompilations([PAIR_CASES[0]._replace(rows=n) for n in (30, 1, 16, 257)])
+    if not options.pairs:
+        failures += recompilations([QUICK[0][1]._replace(queries=n, keys=n) for n in (300, 65, 128, 257)])
+    return int(failures > 0)
 
 
 if __name__ == "__main__":

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
-from axialformer.backends.triton import attend
+from axialformer.backends import edges
+from axialformer.backends.triton import attend, attend_pairs
 from axialformer.dropout import Dropout
-from axialformer.plan.patterns import GAP, Pattern
+from axialformer.plan.patterns import GAP, Links, Pattern
 from tests.support import patterns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -91,11 +92,15 @@ def check(tensors, pattern, actual=fused, expected=patterns.expected):
     assert results[0].dtype == query.dtype
     names = ("output", "query", "key", "value", "bias")
     for name, result, truth in zip(names, [results[0] * present, *results[1:]], wanted, strict=False):
-        largest = truth.abs().max().item() if truth.numel() else 0
-        tolerance = max(TOLERANCE[query.dtype], TOLERANCE.get(result.dtype, 0)) * max(1, largest)
-        result, truth = result.double().cpu(), truth.cpu()
-        torch.testing.assert_close(result, truth, atol=tolerance, rtol=0, msg=f"{name}: {{}}".format)
+        assert_near(name, result, truth, query.dtype)
     return results
+
+
+def assert_near(name, result, truth, dtype):
+    largest = truth.abs().max().item() if truth.numel() else 0
+    tolerance = max(TOLERANCE[dtype], TOLERANCE.get(result.dtype, 0)) * max(1, largest)
+    result, truth = result.double().cpu(), truth.cpu()
+    torch.testing.assert_close(result, truth, atol=tolerance, rtol=0, msg=f"{name}: {{}}".format)
 
 
 def kept_weights(tensors, pattern, function):
@@ -125,3 +130,58 @@ def expected_with(factors):
         return torch.zeros_like(query).index_put((queries,), mixed)
 
     return expected
+
+
+def pair_problem(
+    counts, keys, *, heads=2, head_dim=16, pair_dim=5, dtype=torch.float32, gaps=0, bias_heads=0
+):
+    """Return named tensors and their links. Query ``i`` has ``counts[i]`` pairs, a share of them ``gaps``."""
+    counts = torch.tensor([2 if gaps else 0, *counts], device=DEVICE)
+    rows = len(counts) - 1
+    queries = torch.arange(GAP, rows, device=DEVICE).repeat_interleave(counts)
+    count = len(queries)
+    live = flags(count, share=1 - gaps) & (queries != GAP)
+    read = torch.randint(max(keys, 1), (count,), device=DEVICE).where(live, GAP)
+    links = Links(
+        queries.where(live, GAP), read, counts.cumsum(0), torch.randperm(count).to(DEVICE), gaps > 0
+    )
+    key, value = randn(keys, heads, 2, head_dim, dtype=dtype).unbind(2)
+    tensors = {"query": randn(rows, heads, head_dim, dtype=dtype), "key": key, "value": value}
+    if pair_dim:
+        tensors["features"] = randn(count, pair_dim, dtype=dtype)
+        tensors["weight"] = randn(heads, 2, head_dim, pair_dim, dtype=dtype) / pair_dim**0.5
+    if bias_heads:
+        bias = randn(count, bias_heads)
+        bias[:, 1:] = bias[:, 1:].where(flags(count, bias_heads - 1), -math.inf)
+        tensors["bias"] = bias.where(live[:, None], 0)
+    return tensors, links
+
+
+def edge_list(query, key, value, links, features, weight, factors):
+    """Project every pair. Where the seam has dropout, this takes ``(pairs, heads)`` factors or None."""
+    keys, values = edges.gathered(key, links.keys), edges.gathered(value, links.keys)
+    if features is not None:
+        added = torch.einsum("hsdf,pf->sphd", weight, features[links.order])
+        keys, values = keys + added[0], values + added[1]
+    return edges.attend(query, keys, values if factors is None else values * factors[:, :, None], links, None)
+
+
+def differentiate_pairs(function, tensors, links, output_grad, dropout=None, frozen=()):
+    leaves = {name: tensor.detach().requires_grad_(name not in frozen) for name, tensor in tensors.items()}
+    query, key, value, features, weight, bias = map(
+        leaves.get, ("query", "key", "value", "features", "weight", "bias")
+    )
+    output = function(query, key, value, links._replace(bias=bias), features, weight, dropout)
+    output.backward(output_grad.to(output))
+    return {"output": output.detach()} | {name: leaves[name].grad for name in leaves if name not in frozen}
+
+
+def check_pairs(tensors, links, actual=attend_pairs, dropout=None, factors=None, frozen=()):
+    """Compare the output and every gradient with float64."""
+    query = tensors["query"]
+    output_grad = randn(*query.shape, dtype=query.dtype)
+    results = differentiate_pairs(actual, tensors, links, output_grad, dropout, frozen)
+    precise = {name: tensor.double() for name, tensor in tensors.items()}
+    assert results["output"].dtype == query.dtype
+    for name, truth in differentiate_pairs(edge_list, precise, links, output_grad, factors, frozen).items():
+        assert_near(name, results[name], truth, query.dtype)

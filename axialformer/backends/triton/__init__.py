@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from axialformer.dropout import Dropout
-from axialformer.plan.patterns import Pattern
+from axialformer.plan.patterns import Links, Pattern
 
 _INSTALLED = importlib.util.find_spec("triton") is not None
+_MAX_PAIR_DIM = 512
 
 
 def refusals(query: Tensor) -> list[str]:
@@ -43,3 +44,24 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
     rate, seed = (0.0, None) if dropout is None else dropout
     tensors = query, key, value, bias, queries.rows, keys.rows, first, end, seed
     return attention(*tensors, rate, queries.gaps, keys.gaps, keys.shared)[0]
+
+
+def attend_pairs(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    links: Links,
+    features: Tensor | None,
+    weight: Tensor | None,
+    dropout: Dropout | None,
+) -> Tensor:
+    if features is not None and not 1 <= features.shape[1] <= _MAX_PAIR_DIM:
+        raise RuntimeError(
+            "backend='triton' cannot run this input:\n"
+            f"- it takes a pair_dim from 1 to {_MAX_PAIR_DIM}, got {features.shape[1]}"
+        )
+    from axialformer.backends.triton.pair_ops import attention
+
+    rate, seed = (0.0, None) if dropout is None else dropout
+    learned = query, key, value, features, None if features is None else weight, links.bias
+    return attention(*learned, links.queries, links.keys, links.offsets, links.order, seed, rate)[0]

@@ -39,6 +39,10 @@ def _tables(own: Sequences, walked: Sequences, first: Tensor | None, end: Tensor
     return Tables(scalars(own.rows), scalars(walked.rows), starts, stops, tl.constexpr(walked.gaps))
 
 
+def draws(rate: float, seed: Tensor) -> Draws:
+    return Draws(seed, round(rate * 2**RANDOM_BITS.value), 1 / (1 - rate))
+
+
 class Attention(NamedTuple):
     """One call's inputs. ``output_grad`` is None in the forward pass."""
 
@@ -67,15 +71,12 @@ class Attention(NamedTuple):
         return choose_tiles(own, walked, pressure)
 
     def scoring(self) -> Scoring:
-        draws = None
-        if self.dropout is not None:
-            rate, seed = self.dropout
-            draws = Draws(seed, round(rate * 2**RANDOM_BITS.value), 1 / (1 - rate))
+        dropout = None if self.dropout is None else draws(*self.dropout)
         bias = None if self.pattern.bias is None else matrices(self.pattern.bias)
         guarded = tl.constexpr(bias is not None or self.pattern.first is not None)
         tf32 = self.query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         precision = tl.constexpr("tf32" if tf32 else "ieee")
-        return Scoring(self.query.shape[-1] ** -0.5, bias, draws, guarded, precision)
+        return Scoring(self.query.shape[-1] ** -0.5, bias, dropout, guarded, precision)
 
     def tables_by_query(self) -> Tables:
         return _tables(*self.pattern[:4])
@@ -202,11 +203,17 @@ def _key_value_grads(call: Attention, saved: Statistics, grads: list[Tensor]) ->
             _add_up(parts, grad)
 
 
+def sorted_by_row(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the flat positions with a row's side by side, and where each row's begin."""
+    ordered, positions = rows.flatten().sort(stable=True)
+    return positions, torch.searchsorted(ordered, torch.arange(count + 1, device=rows.device))
+
+
 def _slots_by_row(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Give each position a slot of its own, a row's side by side, and say where each row's begin."""
-    ordered, positions = rows.flatten().sort(stable=True)
-    slots = torch.empty_like(positions).scatter_(0, positions, torch.arange(len(ordered), device=rows.device))
-    return slots.view(rows.shape), torch.searchsorted(ordered, torch.arange(count + 1, device=rows.device))
+    positions, offsets = sorted_by_row(rows, count)
+    slots = torch.empty_like(positions).scatter_(0, positions, torch.arange(rows.numel(), device=rows.device))
+    return slots.view(rows.shape), offsets
 
 
 def _bias_grad(call: Attention, saved: Statistics, grad: Tensor) -> None:

@@ -39,3 +39,9 @@ def choose_tiles(own: int, walked: int, pressure: int) -> Tiles:
 def choose_splits(programs: int, steps: int) -> int:
     """Say how many programs share a loop of ``steps``, when ``programs`` alone would leave the GPU idle."""
     return max(1, min(BUSY_PROGRAMS // programs, steps // MIN_STEPS_PER_SPLIT))
+
+
+def choose_pair_tiles(width: int) -> Tiles:
+    """Give a thread about 16 numbers of a tile of pairs whose vectors are this wide."""
+    warps = 1 if width <= 32 else 2 if width <= 64 else 4 if width <= 128 else 8
+    return Tiles(1, 16 if width <= 256 else 8, warps)
