@@ -1,21 +1,33 @@
-"""From rows of (time, agent, features) to a grid, and from clips of unequal size to a batch."""
+"""From rows of (time, agent, features) to a grid and back, and from clips of unequal size to a batch."""
 
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from axialformer.plan.checks import check_clock
+from axialformer import columns
+from axialformer.plan.checks import check_boolean
 
 Clip = TypeVar("Clip")
 
-_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch can do little more than cast these
 # A result is refused if it passes both limits.
 _MOST_BYTES, _MOST_PADDING = 2 * 2**30, 0.95
-_MOST_MERGED = 0.1  # the share of a feature's changes, or of its values, that rounding may erase
+
+
+class Table(NamedTuple):
+    """Rows in order of time, then of column, from :meth:`Grid.to_rows`.
+
+    Attributes:
+        times: ``(rows,)``: a tensor, or entries of ``dates``.
+        agents: A list of each row's id.
+        features: ``(rows, features)``.
+    """
+
+    times: Any
+    agents: list[Any]
+    features: Tensor
 
 
 class Grid(NamedTuple):
@@ -25,7 +37,7 @@ class Grid(NamedTuple):
         x: ``(time, agents, features)``, with 0 where the table has no row.
         mask: ``(time, agents)``, True where it has one.
         times: ``(time,)``, the distinct times in increasing order.
-        agents: A list of the distinct ids, sorted. Column ``i`` belongs to ``agents[i]``.
+        agents: A list of the ids, sorted or as in ``all_agents``. Column ``i`` belongs to ``agents[i]``.
     """
 
     x: Tensor
@@ -33,17 +45,66 @@ class Grid(NamedTuple):
     times: Tensor
     agents: list[Any]
 
+    def to(self, *args: Any, **kwargs: Any) -> "Grid":
+        """Like ``Tensor.to``. A dtype applies to ``x`` alone, so that times keep their precision."""
+        x = self.x.to(*args, **kwargs)
+        if not x.is_floating_point():
+            raise TypeError(f"dtype must be a floating-point torch.dtype, got {x.dtype}")
+        moving = {name: kwargs[name] for name in ("non_blocking", "copy") if name in kwargs}
+        return Grid(x, self.mask.to(x.device, **moving), self.times.to(x.device, **moving), self.agents)
 
-def to_grid(times: Any, agents: Any, features: Any, *, dtype: torch.dtype | None = None) -> Grid:
+    def to_rows(self, values: Tensor | None = None, *, mask: Tensor | None = None, dates: Any = None) -> Any:
+        """Return a :class:`Table` with a row for each token. A batch gives a list, with one for each clip.
+
+        Args:
+            values: What the rows hold, such as a model's output. Its first axes are those of the mask, and it
+                keeps its device and gradient. By default, ``x``.
+            mask: The cells that become rows. By default, the grid's mask.
+            dates: A column that holds the date of every row's frame, as the one given to :func:`to_grid`
+                does. The rows' times are then taken from it, with their zone and precision.
+
+        Example:
+            >>> grid = to_grid([0.5, 0.0], ["bo", "al"], [1, 2])
+            >>> times, agents, features = grid.to_rows(10 * grid.x)
+            >>> times.tolist(), agents, features.tolist()
+            ([0.0, 0.5], ['al', 'bo'], [[20.0], [10.0]])
+        """
+        values, mask = self.x if values is None else values, self.mask if mask is None else mask
+        check_boolean("mask", mask)
+        if not isinstance(values, Tensor):
+            raise TypeError(f"values must be a tensor, got {type(values).__name__}")
+        shape = tuple(self.mask.shape)
+        if mask.shape != shape:
+            raise ValueError(f"mask must have the grid's shape {shape}, got {tuple(mask.shape)}")
+        if values.shape[: len(shape)] != shape:
+            raise ValueError(f"values must start with the grid's axes {shape}, got {tuple(values.shape)}")
+        restore = _restorer(dates)
+        if mask.dim() == 2:
+            return _table(values, mask, self.times, self.agents, restore)
+        return [_table(*clip, restore) for clip in zip(values, mask, self.times, self.agents, strict=True)]
+
+
+def to_grid(
+    times: Any,
+    agents: Any,
+    features: Any,
+    *,
+    all_times: Any = None,
+    all_agents: Any = None,
+    dtype: torch.dtype | None = None,
+) -> Grid:
     """Lay out a table with one row for each agent at each time. The rows may come in any order.
 
     Each argument is a tensor, a numpy array, a pandas column or a list. Rows share a frame only if their
     times are equal. A grid of over 2 GiB that would be over 95% padding is refused.
 
     Args:
-        times: ``(rows,)`` numbers. They keep their dtype, and Python's become float64 or int64.
+        times: ``(rows,)`` numbers. They keep their dtype, and Python's become float64 or int64. Or
+            timedeltas or dates, which become float64 seconds, counted from 1970 UTC for dates.
         agents: ``(rows,)`` ids, all numbers or all strings.
         features: ``(rows, features)``, or ``(rows,)`` for one. A tensor keeps its device and gradient.
+        all_times: The time of every frame, in any order. By default, those that the rows have.
+        all_agents: The id of every column, in order. By default, those that the rows have, sorted.
         dtype: The floating-point dtype of ``x``. By default, a floating-point tensor keeps its own, and
             anything else becomes torch's default, to suit a new model. A feature that is too far from 0
             for that default to resolve is then refused.
@@ -55,17 +116,23 @@ def to_grid(times: Any, agents: Any, features: Any, *, dtype: torch.dtype | None
     """
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch.dtype, got {dtype!r}")
-    exact = _feature_rows(features)
+    exact = columns.read_features(features)
     keeps = isinstance(features, Tensor) and features.is_floating_point()
-    values = _rounded(exact, dtype or (exact.dtype if keeps else torch.get_default_dtype()))
-    clock = _clock(times).to(values.device)
-    ids, column = _columns(agents)
+    values = columns.rounded(exact, dtype or (exact.dtype if keeps else torch.get_default_dtype()))
+    clock, kind = columns.read_times("times", times)
+    clock = clock.to(values.device)
+    ids, column = columns.read_agents("agents", agents)
     if not len(clock) == len(column) == len(values):
         raise ValueError(
             "times, agents and features must have one entry for each row, "
             f"got lengths {len(clock)}, {len(column)} and {len(values)}"
         )
-    frame_times, frame = clock.unique(return_inverse=True)
+    if all_times is None:
+        frame_times, frame = clock.unique(return_inverse=True)
+    else:
+        frame_times, frame = _among_times(all_times, times, clock, kind)
+    if all_agents is not None:
+        ids, column = _among_agents(all_agents, ids, column)
     _check_size(
         f"{len(values):,} rows with {len(frame_times):,} distinct times and {len(ids):,} distinct agents",
         (len(frame_times), len(ids), values.shape[1]),
@@ -80,11 +147,11 @@ def to_grid(times: Any, agents: Any, features: Any, *, dtype: torch.dtype | None
         rows = _first_repeat(cells[0] * len(ids) + cells[1])
         listed = ", ".join(map(str, rows[:5])) + (", ..." if len(rows) > 5 else "")
         raise ValueError(
-            f"agent {ids[column[rows[0]]]!r} has {len(rows)} rows at time {clock[rows[0]].item()}: "
+            f"agent {ids[column[rows[0]]]!r} has {len(rows)} rows at time {_entry(times, rows[0])}: "
             f"rows {listed}, counting from 0. Keep one row for each agent at each time"
         )
     if dtype is None and values.dtype != exact.dtype:
-        _check_resolution(exact, values, cells[1] * len(frame_times) + frame)
+        columns.check_resolution(exact, values, cells[1] * len(frame_times) + frame)
     x = values.new_zeros(*mask.shape, values.shape[1]).index_put_(cells, values)
     return Grid(x, mask, frame_times, ids)
 
@@ -126,6 +193,89 @@ def collate(clips: Sequence[Clip]) -> Clip:
     return _collate(clips, "clip", stack)
 
 
+def _entry(column: Any, row: int) -> Any:
+    """An entry as its owner wrote it, for a message."""
+    entry = getattr(column, "iloc", column)[row]
+    return entry.item() if isinstance(entry, Tensor) else entry
+
+
+def _find(clock: Tensor, among: Tensor) -> tuple[Tensor, int | None]:
+    """Return each time's place ``among`` sorted ones, and the first row that has none."""
+    cast = clock.to(among.dtype).contiguous()
+    places = torch.searchsorted(among, cast)
+    if not len(among):
+        return places, 0 if len(clock) else None
+    lost = (among[places.clamp(max=len(among) - 1)] != cast) | (cast.to(clock.dtype) != clock)
+    return places, int(lost.nonzero()[0]) if lost.any() else None
+
+
+def _among_times(all_times: Any, times: Any, clock: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    given, given_kind = columns.read_times("all_times", all_times)
+    if given_kind != kind and len(clock) and len(given):
+        raise TypeError(f"all_times must be {kind}, like times, got {given_kind}")
+    given = given.to(clock.device)
+    frame_times = given.unique()
+    frame, row = _find(clock, frame_times)
+    if row is None:
+        return frame_times, frame
+    message = f"time {_entry(times, row)} in row {row} is not in all_times"
+    if len(given):
+        message += (
+            f", whose nearest is {_entry(all_times, int((given.double() - clock[row]).abs().argmin()))}"
+        )
+        if given.dtype != clock.dtype:
+            message += f" ({given.dtype}, while times are {clock.dtype})"
+    raise ValueError(f"{message}. Round the times to the frames, or drop the row")
+
+
+def _among_agents(all_agents: Any, ids: list[Any], column: Tensor) -> tuple[list[Any], Tensor]:
+    distinct, order = columns.read_agents("all_agents", all_agents)
+    if len(distinct) < len(order):
+        first, second, *_ = _first_repeat(order)
+        raise ValueError(
+            f"all_agents must name each agent once, got {distinct[order[first]]!r} at {first} and at {second}"
+        )
+    places = {distinct[each]: place for place, each in enumerate(order.tolist())}
+    moved = column.new_tensor([places.get(each, -1) for each in ids])[column]
+    if (moved < 0).any():
+        row = int((moved < 0).nonzero()[0])
+        raise ValueError(
+            f"agent {ids[column[row]]!r} in row {row} is not in all_agents. Add it, or drop the row"
+        )
+    return list(places), moved
+
+
+def _restorer(dates: Any) -> Callable[[Tensor], Any]:
+    """Return a function from times to the entries of ``dates`` that they were made from."""
+    if dates is None:
+        return lambda clock: clock
+    known, order = columns.read_times("dates", dates)[0].cpu().sort()
+    entries = getattr(dates, "array", dates)  # a pandas column without its index
+
+    def restore(clock: Tensor) -> Any:
+        places, row = _find(clock.cpu(), known)
+        if row is not None:
+            raise ValueError(
+                f"dates must hold the time of every row, but has none at {clock[row].item()} s. "
+                "Pass the column that was times, or all_times"
+            )
+        if hasattr(entries, "take") and not isinstance(entries, Tensor):
+            return entries.take(order[places].numpy())
+        return [entries[each] for each in order[places].tolist()]
+
+    return restore
+
+
+def _table(
+    values: Tensor, mask: Tensor, times: Tensor, ids: list[Any], restore: Callable[[Tensor], Any]
+) -> Table:
+    frame, column = mask.nonzero().cpu().unbind(1)
+    padded = ((times[1:] == 0) & (times[:-1] >= 0)).cpu()  # a clip's own times increase
+    if (column >= len(ids)).any() or padded[frame[frame > 0] - 1].any():
+        raise ValueError("mask must be False in a batch's padding, which has no time or no agent")
+    return Table(restore(times[frame]), [ids[each] for each in column.tolist()], values[frame, column])
+
+
 def _check_size(source: str, shape: Sequence[int], itemsize: int, filled: int, advice: str) -> None:
     count = math.prod(shape)
     if count * itemsize > _MOST_BYTES and count - filled > _MOST_PADDING * count:
@@ -133,181 +283,6 @@ def _check_size(source: str, shape: Sequence[int], itemsize: int, filled: int, a
             f"{source} would make a tensor of shape {tuple(shape)}, {count * itemsize / 2**30:,.1f} GiB. "
             f"The limit is {_MOST_BYTES / 2**30:g} GiB when over {_MOST_PADDING:.0%} is padding. {advice}"
         )
-
-
-def _check_unmasked(name: str, column: Any) -> None:
-    """Converting a masked array would bare the values that it hides."""
-    ma = sys.modules.get("numpy.ma")  # there are no masked arrays until it is imported
-    if ma is None:
-        return
-
-    def hides(entry: Any) -> bool:
-        if isinstance(entry, list | tuple):
-            holders = (list, tuple, ma.MaskedArray)
-            return any(issubclass(kind, holders) for kind in set(map(type, entry))) and any(map(hides, entry))
-        return isinstance(entry, ma.MaskedArray) and entry.dtype.names is None and ma.is_masked(entry)
-
-    if hides(column):
-        if isinstance(column, ma.MaskedArray):
-            row = ma.getmaskarray(ma.atleast_1d(column)).nonzero()[0][0]
-        else:
-            row = list(map(hides, column)).index(True)
-        raise ValueError(
-            f"{name} must have no masked entries, got one in row {row}. "
-            "Drop the rows of absent agents, or fill the entries in"
-        )
-
-
-def _plain(name: str, column: Any) -> Any:
-    """Return a tensor for a tensor or a numeric array, and a list for anything else."""
-    if isinstance(column, Tensor):
-        return column
-    _check_unmasked(name, column)
-    if hasattr(column, "__array__"):
-        array = column.__array__()
-        if array.dtype.kind in "mM":
-            raise TypeError(
-                f"{name} must be numbers, got {array.dtype}. Choose a unit, "
-                "as with (column - column.min()).dt.total_seconds()"
-            )
-        if array.dtype.kind in "biuf":  # the copy is writable, with positive strides and native bytes
-            return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-        column = array.tolist()
-    if isinstance(column, str) or not isinstance(column, Sequence):
-        raise TypeError(f"{name} must be a tensor, an array, a column or a list, got {type(column).__name__}")
-    return list(column)
-
-
-def _numbers(name: str, entries: list[Any], dtype: torch.dtype | None) -> Tensor:
-    try:
-        return torch.tensor(entries, dtype=dtype)
-    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-        for row, entry in enumerate(entries):
-            for cell in entry if isinstance(entry, list | tuple) else [entry]:
-                if not hasattr(cell, "__float__"):
-                    raise TypeError(f"{name} must be numbers, got {cell!r} in row {row}") from None
-        raise ValueError(f"{name} must be numbers, as many in every row: {error}") from None
-
-
-def _check_column(name: str, column: Tensor) -> None:
-    if column.dim() != 1:
-        raise ValueError(f"{name} must have shape (rows,), got {tuple(column.shape)}")
-    if column.is_floating_point() and not column.isfinite().all():
-        row = int((~column.isfinite()).nonzero()[0])
-        raise ValueError(f"{name} must be finite, got {column[row].item()} in row {row}")
-
-
-def _clock(times: Any) -> Tensor:
-    clock = _plain("times", times)
-    if isinstance(clock, list):
-        clock = _numbers("times", clock, torch.float64 if float in set(map(type, clock)) else None)
-    if clock.dtype in _UNSIGNED:
-        clock = clock.long()
-        if (clock < 0).any():
-            raise ValueError("times must fit in int64, got larger ones. Subtract the first")
-    check_clock("times", clock)
-    _check_column("times", clock)
-    return clock.detach()
-
-
-def _feature_rows(features: Any) -> Tensor:
-    """Return ``(rows, features)``, in a dtype that holds the values as they came."""
-    values = _plain("features", features)
-    if isinstance(values, list):
-        rows = [row.tolist() if hasattr(row, "tolist") else row for row in values]
-        cells = (cell for row in rows for cell in (row if isinstance(row, list | tuple) else [row]))
-        whole = all(isinstance(cell, int) and abs(cell) < 2**63 for cell in cells)
-        values = _numbers("features", rows, torch.int64 if whole else torch.float64)
-    if values.is_complex():
-        raise TypeError(f"features must be real, got {values.dtype}. Split them, as with torch.view_as_real")
-    if values.dim() not in (1, 2):
-        raise ValueError(f"features must have shape (rows, features) or (rows,), got {tuple(values.shape)}")
-    return values if values.dim() == 2 else values[:, None]
-
-
-def _rounded(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    values = exact.to(dtype)
-    if dtype != exact.dtype and (overflows := values.isinf() & ~exact.isinf()).any():
-        row, feature = overflows.nonzero()[0].tolist()
-        raise ValueError(
-            f"features must fit in {dtype}, got {exact[row, feature].item()} in row {row}. "
-            "Scale them, or pass a wider dtype"
-        )
-    return values
-
-
-def _check_resolution(exact: Tensor, values: Tensor, order: Tensor) -> None:
-    """Refuse a feature that rounding has coarsened. Sorting by ``order`` gives each agent's rows in turn."""
-    if not exact.numel():
-        return
-    # Near 0, rounding is as fine as centring could make it, and values meet only by chance.
-    sample = exact[:: len(exact) // 4096 + 1].cpu().double()
-    sample = sample.where(sample.isfinite(), torch.nan)
-    middle, size = sample.nanmedian(0).values, sample.nan_to_num().abs().amax(0)
-    spread = (sample - middle).abs().nanmedian(0).values
-    suspect = (middle.abs() > 500 * spread) | (size > 1e6) | (size < torch.finfo(values.dtype).tiny)
-    rows = None
-    for feature in suspect.nonzero()[:, 0].tolist():
-        before, after = exact[:, feature].cpu(), values[:, feature].cpu()
-        if torch.equal(after.to(before.dtype), before):
-            continue
-        rows = order.argsort().cpu() if rows is None else rows
-        finite = rows[after[rows].isfinite()]
-        if pair := _merged_pair(before, after, finite):
-            first, second = (before[row].item() for row in pair)
-            raise ValueError(
-                f"feature {feature} loses its detail in {values.dtype}: {first} in row {pair[0]} and "
-                f"{second} in row {pair[1]} both become {after[pair[0]].item()}. "
-                "Centre or scale it first, or pass dtype=torch.float64"
-            )
-
-
-def _merged_pair(exact: Tensor, values: Tensor, rows: Tensor) -> list[int]:
-    """Return two of ``rows`` that rounding makes equal, if it erases much of what the feature says."""
-    wide = exact.double()
-    noise = 1e-13 * wide.abs()  # of float64 arithmetic, as between 0.1 + 0.2 and 0.3
-
-    def among_neighbours(rows: Tensor) -> list[int]:
-        this, following = rows[:-1], rows[1:]
-        if exact.is_floating_point():
-            differ = (wide[this] - wide[following]).abs() > noise[this]
-        else:
-            differ = exact.long()[this] != exact.long()[following]
-        merged = differ & (values[this] == values[following])
-        if merged.sum() <= _MOST_MERGED * differ.sum():
-            return []
-        return [int(this[merged][0]), int(following[merged][0])]
-
-    if len(rows) < 2:
-        return []
-    if pair := among_neighbours(rows):
-        return pair
-    # Many values on a fine scale must meet, so compare them all only if the scale is coarse.
-    coarse = (values - wide)[rows].abs().max() > (wide[rows].max() - wide[rows].min()) / 1000
-    return among_neighbours(rows[wide[rows].argsort()]) if coarse else []
-
-
-def _columns(agents: Any) -> tuple[list[Any], Tensor]:
-    """Return the sorted ids, and each row's place among them."""
-    ids = _plain("agents", agents)
-    if isinstance(ids, Tensor):
-        _check_column("agents", ids)
-        if ids.dtype not in _UNSIGNED:
-            distinct, column = ids.unique(return_inverse=True)
-            return distinct.tolist(), column
-        ids = ids.tolist()
-    kinds = set(map(type, ids))
-    if any(hasattr(kind, "tolist") for kind in kinds):  # tensors hash by identity
-        ids = [each.tolist() if hasattr(each, "tolist") else each for each in ids]
-    if kinds not in ({str}, {int}):
-        for row, each in enumerate(ids):
-            if not isinstance(each, str if isinstance(ids[0], str) else int | float) or each != each:
-                first = f", after {ids[0]!r} in row 0" if row else ""
-                raise ValueError(
-                    f"agents must be all numbers or all strings, got {each!r} in row {row}{first}"
-                )
-    places = {each: place for place, each in enumerate(sorted(set(ids)))}
-    return list(places), torch.tensor(list(map(places.__getitem__, ids)), dtype=torch.int64)
 
 
 def _first_repeat(cells: Tensor) -> list[int]:

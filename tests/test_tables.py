@@ -1,13 +1,17 @@
 """Tables become grids, and clips become batches that the layers take as they are."""
 
+import dataclasses
+import pickle
 import random
 import re
 import subprocess
 import sys
+from datetime import UTC, date, datetime, timedelta, timezone
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from torch.testing import assert_close
@@ -16,6 +20,7 @@ from torch.utils.data import DataLoader
 import axialformer as af
 
 pytestmark = pytest.mark.filterwarnings("error")  # torch only warns of a read-only array
+NOON = datetime(2024, 3, 31, 12, tzinfo=UTC)  # 1,711,886,400 in Unix time
 
 
 def read_only(values):
@@ -92,7 +97,20 @@ def test_gradients_reach_the_rows():
         ([0, 1], [1, 2], [[0, 0]], "got lengths 2, 2 and 1"),
         ([0, None], [1, 2], [0, 0], "times must be numbers, got None in row 1"),
         (["00:01"], [1], [0], "times must be numbers, got '00:01' in row 0"),
-        (pd.Series(pd.to_datetime(["2020-01-01"])), [1], [0], "total_seconds"),
+        ([0], [1], pd.Series(pd.to_datetime(["2020-01-01"])), "total_seconds"),
+        (pd.to_datetime(["2020-01-01"] * 2), [1, 1], [0, 0], "2 rows at time 2020-01-01 00:00:00"),
+        (pd.to_datetime(["2020-01-01", None]), [1, 2], [0, 0], "no missing entries, got NaT in row 1"),
+        (pd.to_datetime(["2020-01-01", None], utc=True), [1, 2], [0, 0], "got NaT in row 1"),
+        (pd.to_timedelta(["1s", None]), [1, 2], [0, 0], "got NaT in row 1"),
+        ([pd.NaT, NOON], [1, 2], [0, 0], "got NaT in row 0"),
+        ([NOON, None], [1, 2], [0, 0], "got None in row 1"),
+        (pa.array([NOON, None]), [1, 2], [0, 0], "got NaT in row 1"),
+        ([NOON, NOON.replace(tzinfo=None)], [1, 2], [0, 0], "without a time zone or all with one, got"),
+        (pd.Series([NOON.replace(tzinfo=None), NOON]), [1, 2], [0, 0], "in row 1, after datetime"),
+        ([3, NOON], [1, 2], [0, 0], "in row 1, after 3 in row 0"),
+        (np.array([1], "m8[M]"), [1], [0], "unit from weeks to nanoseconds, got timedelta64[M]"),
+        (np.zeros((1, 1), "M8[s]"), [1], [0], "times must have shape (rows,), got (1, 1)"),
+        (np.array([2**60, 0, 2**60 + 1], "M8[ns]"), [1, 2, 3], [0] * 3, "rows 0 and 2 differ, but both"),
         (torch.zeros(1).half(), [1], [0], "times must be float32, float64 or integer"),
         (np.array([2**63], "uint64"), [1], [0], "times must fit in int64"),
         ([[0], [1]], [1, 2], [0, 0], "times must have shape (rows,), got (2, 1)"),
@@ -219,6 +237,9 @@ def test_a_masked_entry_in_nested_lists_is_refused():
 
 def test_tables_need_no_numpy():
     code = "import sys; sys.modules['numpy'] = None; import axialformer as af; af.to_grid([0], [0], [0.1])"
+    code += (
+        "; from datetime import date; days = [date.today()]; af.to_grid(days, [0], [1]).to_rows(dates=days)"
+    )
     subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True)
 
 
@@ -328,3 +349,178 @@ def test_a_last_axis_of_agents_is_padded_beside_a_mask():
     extras, _ = af.collate([clip(1), clip(2)])
     assert extras["label"].tolist() == [[[1, 0]], [[1, 1]]]
     assert extras["bias"].tolist() == [[[1, 0], [0, 0]], [[1, 1], [1, 1]]]
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_fixed_frames_and_columns_keep_their_places(holder):
+    hold = HOLDERS[holder]
+    grid = af.to_grid([3, 1, 3], [7, 9, 9], [1, 2, 3], all_times=hold([2, 3, 1]), all_agents=hold([9, 8, 7]))
+    assert (grid.times.tolist(), grid.agents) == ([1, 2, 3], [9, 8, 7])
+    assert grid.x[..., 0].tolist() == [[2, 0, 0], [0, 0, 0], [3, 0, 1]]
+    assert torch.equal(grid.mask, grid.x[..., 0] > 0)
+
+
+def test_fixed_frames_set_the_dtype_and_need_no_rows():
+    grid = af.to_grid([1], ["a"], [5], all_times=[0.5, 1.0, 0.5])
+    assert (grid.times.tolist(), grid.mask.tolist()) == ([0.5, 1], [[False], [True]])
+    grid = af.to_grid([], [], torch.empty(0, 3), all_times=[NOON], all_agents=["b", "a"])
+    assert (grid.x.shape, grid.times.tolist(), grid.mask.any()) == ((1, 2, 3), [1_711_886_400], False)
+    assert grid.to_rows(dates=[NOON])[:2] == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("times", "fixed", "message"),
+    [
+        ([0, 1], {"all_agents": ["a"]}, "agent 'b' in row 1 is not in all_agents"),
+        ([0, 1], {"all_agents": []}, "agent 'a' in row 0 is not in all_agents"),
+        ([0, 1], {"all_agents": list("abca")}, "each agent once, got 'a' at 0 and at 3"),
+        ([0, 1], {"all_agents": ["a", 1]}, "all_agents must be all numbers or all strings"),
+        ([0, 9], {"all_times": range(3)}, "time 9 in row 1 is not in all_times, whose nearest is 2"),
+        ([0, 1], {"all_times": []}, "time 0 in row 0 is not in all_times."),
+        ([0, 1.5], {"all_times": range(3)}, "time 1.5 in row 1 is not in all_times"),
+        ([0, 0.3], {"all_times": np.arange(5) * 0.1}, "whose nearest is 0.30000000000000004"),
+        ([0, 0.1], {"all_times": torch.tensor([0, 0.1])}, "torch.float32, while times are torch.float64"),
+        ([0, 2**60 + 1], {"all_times": [0, 2.0**60]}, "in row 1 is not in all_times"),
+        ([0, 1], {"all_times": [0, np.nan]}, "all_times must be finite"),
+        ([NOON] * 2, {"all_times": [NOON + timedelta(1)]}, "time 2024-03-31 12:00:00+00:00 in row 0"),
+        ([NOON] * 2, {"all_times": [1_711_886_400]}, "with a time zone, like times, got numbers"),
+        (pa.array([NOON] * 2), {"all_times": [NOON.replace(tzinfo=None)]}, "got dates without a time zone"),
+    ],
+)
+def test_a_row_outside_the_fixed_grid_is_refused(times, fixed, message):
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        af.to_grid(times, ["a", "b"], [0, 0], **fixed)
+
+
+DATES = {
+    "datetimes": list,
+    "datetimes in mixed zones": lambda dates: [
+        each.astimezone(timezone(timedelta(hours=hours))) for hours, each in enumerate(dates)
+    ],
+    "naive datetimes": lambda dates: [each.replace(tzinfo=None) for each in dates],
+    "timestamps": lambda dates: list(DATES["pandas"](dates)),
+    "pandas": lambda dates: frame_or_column(dates).dt.tz_convert("Europe/Paris"),
+    "pandas in nanoseconds": lambda dates: DATES["pandas"](dates).dt.as_unit("ns"),
+    "naive pandas": lambda dates: frame_or_column(dates).dt.tz_localize(None),
+    "categorical pandas": lambda dates: DATES["pandas"](dates).astype("category"),
+    "pandas on Arrow": lambda dates: DATES["pandas"](dates).astype("timestamp[us, Europe/Paris][pyarrow]"),
+    "index": pd.DatetimeIndex,
+    "NumPy": lambda dates: np.array(DATES["naive datetimes"](dates), "M8[ms]"),
+    "NumPy scalars": lambda dates: list(DATES["NumPy"](dates).astype("M8[ns]")),
+    "Arrow": lambda dates: pa.array(dates, pa.timestamp("us", "Europe/Paris")),
+    "chunked Arrow": lambda dates: pa.chunked_array([DATES["Arrow"](dates)]),
+}
+
+
+@pytest.mark.parametrize("holder", DATES)
+def test_dates_become_unix_seconds_and_come_back(holder):
+    # The clocks of Paris go forward within these twelve hours.
+    dates = DATES[holder]([NOON + timedelta(seconds=each) for each in (0.1, -43_200, 0)])
+    grid = af.to_grid(dates, ["a", "b", "a"], [1, 2, 3])
+    assert grid.times.tolist() == [1_711_843_200, 1_711_886_400, 1_711_886_400.1]
+    assert torch.equal(af.to_grid(dates, ["a", "b", "a"], [1, 2, 3], all_times=dates).x, grid.x)
+    rows = grid.to_rows(dates=dates)
+    assert list(map(repr, rows.times)) == [repr(list(dates)[row]) for row in (1, 2, 0)]
+    assert (rows.agents, rows.features.tolist()) == (["b", "a", "a"], [[2], [3], [1]])
+
+
+@pytest.mark.parametrize(
+    ("times", "seconds"),
+    [
+        ([date(1969, 12, 31), date(1970, 1, 2)], [-86_400, 86_400]),
+        (np.array(["1970-02", "2970-01"], "M8[M]"), [31 * 86_400, 365_243 * 86_400]),
+        (np.array([-1500, 2], "M8[ms]"), [-1.5, 0.002]),
+        ([timedelta(seconds=-0.1), timedelta(days=1)], [-0.1, 86_400]),
+        (pd.to_timedelta([1, 2, 1_100_000_000]), [1e-9, 2e-9, 1.1]),
+        ([pd.Timedelta(1), np.timedelta64(1, "W")], [1e-9, 604_800]),
+        (np.array([1, 3], ">m8[25ms]"), [0.025, 0.075]),
+    ],
+)
+def test_days_and_timedeltas_become_seconds(times, seconds):
+    assert af.to_grid(times, [0] * len(times), seconds).times.tolist() == seconds
+
+
+@pytest.mark.parametrize("year", [1698, 2024, 2241])
+def test_microseconds_stay_apart(year):
+    dates = np.datetime64(f"{year}-06-01", "us") + np.arange(10_000)
+    assert len(af.to_grid(dates, [0] * len(dates), [0] * len(dates)).times) == len(dates)
+
+
+@pytest.mark.parametrize(
+    "reach", [timedelta(seconds=0.3), pd.Timedelta("300ms"), np.timedelta64(300_000_000, "ns")], ids=repr
+)
+def test_a_window_of_timedeltas_reads_the_same_dates_as_pandas(reach):
+    window = af.Window(reach, 0 * reach)
+    assert (window, type(window.past)) == (af.Window(0.3, 0), float)
+    dates = pd.date_range(NOON, periods=30, freq="100ms")
+    grid = af.collate([af.to_grid(dates, [0] * 30, torch.randn(30, 4))])
+    weights = af.TemporalAttention(4, 1, window=window).attention_weights(grid.x, times=grid.times)
+    counts = pd.Series(1, dates).rolling("300ms", closed="both").sum()
+    assert weights.count_nonzero(4).flatten().tolist() == counts.tolist()
+
+
+@pytest.mark.parametrize(
+    "reach", [timedelta(-1), pd.NaT, np.timedelta64("NaT", "s"), np.timedelta64(1, "M"), NOON], ids=repr
+)
+def test_a_reach_that_is_no_length_of_time_is_refused(reach):
+    with pytest.raises((TypeError, ValueError), match="past must"):
+        af.Window(reach)
+
+
+def test_a_window_is_stored_as_its_two_numbers():
+    stored = b"\x80\x02caxialformer.windows\nWindow\n)\x81}(Vpast\nK\x02Vfuture\nK\x00ub."
+    window = af.Window(timedelta(seconds=2), 0)
+    assert pickle.loads(stored) == pickle.loads(pickle.dumps(window)) == window
+    assert dataclasses.replace(window, future=timedelta(minutes=1)) == af.Window(2, 60)
+
+
+def test_a_grid_moves_whole_and_only_its_features_change_dtype():
+    grid = af.to_grid([NOON], ["a"], [1.5])
+    for moved, device in (
+        (grid.to(torch.half), "cpu"),
+        (grid.to("meta", torch.half, non_blocking=True), "meta"),
+    ):
+        x, mask, times, agents = moved
+        assert (x.dtype, mask.dtype, times.dtype, agents) == (torch.half, torch.bool, torch.float64, ["a"])
+        assert {each.device.type for each in (x, mask, times)} == {device}
+    with pytest.raises(TypeError, match="floating-point"):
+        grid.to(torch.int64)
+
+
+def test_a_batchs_output_becomes_each_clips_rows():
+    clips = [af.to_grid([2, 1, 1], list("aba"), [1, 2, 3]), af.to_grid([5], ["c"], [4])]
+    batch = af.collate(clips)
+    output = (10 * batch.x[..., 0]).requires_grad_()
+    tables = batch.to_rows(output)
+    assert [(times.tolist(), agents, values.tolist()) for times, agents, values in tables] == [
+        ([1, 1, 2], list("aba"), [30, 20, 10]),
+        ([5], ["c"], [40]),
+    ]
+    sum(table.features.sum() for table in tables).backward()
+    assert torch.equal(output.grad, batch.mask.float())
+    assert_close(af.to_grid(*clips[0].to_rows())[:3], clips[0][:3])
+    gaps = clips[0].to_rows(mask=~clips[0].mask)
+    assert (gaps.times.tolist(), gaps.agents) == ([2], ["b"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"values": torch.ones(2, 2, 1)}, "values must start with the grid's axes (2, 2, 2), got (2, 2, 1)"),
+        ({"values": np.ones((2, 2, 2))}, "values must be a tensor, got ndarray"),
+        ({"mask": torch.ones(2, 2, 2)}, "mask must have dtype torch.bool"),
+        ({"mask": torch.ones(2, 2).bool()}, "mask must have the grid's shape (2, 2, 2), got (2, 2)"),
+        (
+            {"mask": torch.tensor([[True, True], [False, False]]).expand(2, 2, 2)},
+            "False in a batch's padding",
+        ),
+        (
+            {"mask": torch.tensor([[True, False], [True, False]]).expand(2, 2, 2)},
+            "False in a batch's padding",
+        ),
+        ({"dates": [NOON]}, "dates must hold the time of every row, but has none at 0 s"),
+    ],
+)
+def test_rows_that_do_not_fit_the_grid_are_refused(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=re.escape(message)):
+        af.collate([grid_of(2, 2, 1), grid_of(1, 1, 1)]).to_rows(**arguments)
