@@ -69,6 +69,13 @@ def detail_rows(record):
         ]
 
 
+def memory_row(record):
+    rival, target = record["memory"]
+    ours, theirs = (record["contenders"][name]["peak_bytes"] / 1e6 for name in ("ours", rival))
+    verdict = f"{target:.2f}" + ", missed" * (ours > target * theirs)
+    return [record["row"], f"{ours:.0f}", rival, f"{theirs:.0f}", f"{ours / theirs:.2f}", verdict]
+
+
 def ceilings(records):
     """Map each dtype and thread count to the FLOP/s of each product."""
     return dict(record["ceiling"] for record in records if "ceiling" in record)
@@ -96,7 +103,15 @@ def tables(records):
             ["what", "measured", "target"],
             [row for record in records for row in record.get("figures", [])],
         ),
-        **{name: (header, list(gain_rows(records, name))) for name in ("ablations", "absent")},
+        **{name: (header, list(gain_rows(records, name))) for name in ("ablations", "absent", "pairs")},
+        "pairs-memory": (
+            ["case", "our peak, MB", "against", "its peak, MB", "share", "target"],
+            [memory_row(record) for record in records if "memory" in record],
+        ),
+        "scenes": (
+            ["case", "tokens", "temporal pairs", "map pairs", "agent pairs", "source"],
+            [record["scene"] for record in records if "scene" in record],
+        ),
         "speed": ([*header, "of the ceiling"], list(gain_rows(records, "speed"))),
     }
     return {name: markdown(header, rows) for name, (header, rows) in contents.items() if rows}
