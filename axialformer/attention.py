@@ -21,7 +21,7 @@ from axialformer.plan.inputs import Inputs
 from axialformer.plan.modes import is_watched
 from axialformer.plan.readings import Reading
 from axialformer.stream.cache import Memory
-from axialformer.sublayer import Rows, Scope, check_like_weights, fused, linear_weights, normed
+from axialformer.sublayer import Rows, Scope, fused, linear_weights, normed, projected
 from axialformer.windows import Window
 
 
@@ -144,7 +144,7 @@ class Attention(nn.Module):
 
     def _attend(self, plan: Plan, tokens: Tensor, source: Source, dropout: Dropout | None) -> Tensor:
         _, pattern, reads, listed = source.reading
-        query, key, value = self._project(tokens, source)
+        query, key, value = self._project(plan, tokens, source)
         if listed is None:
             mixed = backends.attend(self.backend, query, key, value, pattern, dropout)
         else:
@@ -152,7 +152,8 @@ class Attention(nn.Module):
             mixed = linking.attend(
                 self.backend, query, key, value, listed.links, features, self.pair_proj, dropout
             )
-        result = self.out_proj(mixed.flatten(1) if self.gate is None else self.gate(mixed.flatten(1), tokens))
+        mixed = mixed.flatten(1) if self.gate is None else self.gate(mixed.flatten(1), tokens)
+        result = projected(plan, "x", self.out_proj, mixed)
         return result if reads is None else result.where(reads, 0)  # and not the projection's bias
 
     def _features(self, reading: Reading) -> Tensor | None:
@@ -170,10 +171,9 @@ class Attention(nn.Module):
             features if features is None or self.pair_norm is None else normed(plan, self.pair_norm, features)
         )
 
-    def _project(self, tokens: Tensor, source: Source) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, plan: Plan, tokens: Tensor, source: Source) -> tuple[Tensor, Tensor, Tensor]:
         projection, roles = self._inward()
-        check_like_weights("x", tokens, projection)
-        heads = self._heads(projection(tokens), roles)
+        heads = self._heads(projected(plan, "x", projection, tokens), roles)
         if source.items is not None:
             key, value = source.items.unbind(2)
             return self._rotated(heads, source.rotation).squeeze(2), key, value
@@ -224,7 +224,7 @@ class Attention(nn.Module):
         """Return ``(batch, group, heads, queries, keys)``, with a group for each agent or frame."""
         rows = self._rows(x, inputs, scope, dense=True)
         source = self._source(rows)
-        query, key, _ = self._project(rows.tokens, source)
+        query, key, _ = self._project(rows.plan, rows.tokens, source)
         axis, pattern, _, listed = source.reading
         if listed is None:
             weights = backends.reference.weights(query, key.to(query.dtype), pattern)
@@ -256,8 +256,8 @@ class Attention(nn.Module):
         reach = Reach(math.inf, future) if window is None else Reach(window.past, window.future)
         return None if reach.past == reach.future == math.inf else reach
 
-    def _heads(self, projected: Tensor, roles: int) -> Tensor:
-        return projected.unflatten(1, (self.num_heads, roles, self.dim // self.num_heads))
+    def _heads(self, rows: Tensor, roles: int) -> Tensor:
+        return rows.unflatten(1, (self.num_heads, roles, self.dim // self.num_heads))
 
     def _rotation_key(self) -> tuple[object, ...]:
         """Layers with equal keys turn alike."""

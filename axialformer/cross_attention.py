@@ -19,7 +19,7 @@ from axialformer.plan.readings import Reading, other_reading
 from axialformer.stream.recall import recall_context
 from axialformer.stream.state import StreamState
 from axialformer.stream.step import Streamed, Streaming, streamed
-from axialformer.sublayer import Rows, Scope, check_like_weights
+from axialformer.sublayer import Rows, Scope, projected
 from axialformer.windows import Window
 
 
@@ -169,11 +169,10 @@ class CrossAttention(Attention, Streaming):
             and not torch.is_grad_enabled()
         ):
             return source._replace(items=memory.items)
-        check_like_weights("context", features, self.kv_proj)
-        projected = self.kv_proj(features)
+        items = projected(rows.plan, "context", self.kv_proj, features)
         if context.sound is not None:
-            projected = projected.where(context.sound.flatten(0, 2), math.nan)
-        items = self._heads(projected, 2)
+            items = items.where(context.sound.flatten(0, 2), math.nan)
+        items = self._heads(items, 2)
         if rotation is not None:
             key, value = items.split(1, 2)
             items = torch.cat((self._rotated(key, rotation), value), 2)

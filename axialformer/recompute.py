@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from axialformer.plain import is_hooked
 from axialformer.plan.call import Plan
 
-_NEVER_DRAW = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.Sequential)
+_NEVER_DRAW = (nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.ReLU, nn.Sequential)
 
 
 def recomputed(block: nn.Module, function: Callable[[Tensor], Tensor], tokens: Tensor, plan: Plan) -> Tensor:

@@ -90,13 +90,26 @@ def normed(plan: Plan, norm: nn.Module, x: Tensor, spent: bool = False) -> Tenso
     return torch.func.functional_call(norm, single, x.float()).to(x.dtype)
 
 
+def projected(plan: Plan, name: str, projection: Any, x: Tensor) -> Tensor:
+    """Call a projection on rows. On enough of them, our products are worth their longer start."""
+    many = plan.fuses and (torch.compiler.is_compiling() or x.shape[0] > job.TASK_ROWS)
+    if many and x.dim() == 2 and x.dtype is plan.weight_dtype:
+        weights = _weights(projection, nn.Linear, x.dtype, None, x.shape[1])
+        if weights is not None:
+            return ops.run(ops.Call(x, inward_weight=weights[0], inward_bias=weights[1])).to(x.dtype)
+    check_like_weights(name, x, projection)
+    return projection(x)
+
+
 def feed_forward(module: Any, rows: Rows) -> Tensor:
     if rows.plan.fuses and is_plain(module, nn.Sequential) and len(module) == 3:
         widen, activation, narrow = module
-        if is_plain(activation, nn.GELU) and activation.approximate == "none":
-            weights = linear_weights(rows, widen, narrow, None)
-            if weights is not None:
-                return fused(rows, core=job.GELU, **weights)
+        smooth = is_plain(activation, nn.GELU) and activation.approximate == "none"
+        weights = (
+            linear_weights(rows, widen, narrow, None) if smooth or is_plain(activation, nn.ReLU) else None
+        )
+        if weights is not None:
+            return fused(rows, core=job.GELU if smooth else job.RELU, **weights)
     return rows.through(module)
 
 

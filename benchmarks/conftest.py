@@ -31,7 +31,7 @@ def pytest_benchmark_update_machine_info(machine_info):
     machine_info["smoke"] = SMOKE
     machine_info["versions"] = {
         name: metadata.version(name)
-        for name in ("torch", "numba", "onnxruntime", "x-transformers", "axial-attention")
+        for name in ("torch", "numba", "onnxruntime", "x-transformers", "axial-attention", "torch-geometric")
     }
 
 

@@ -16,7 +16,7 @@ from torch import nn
 import axialformer as af
 from axialformer.backends.cpu import job, ops
 from tests.support.cases import ROTARY, assert_close, differentiate, on_backend
-from tests.support.parts import example, stack
+from tests.support.parts import LowRank, example, stack
 from tests.support.watching import Watch, saved_bytes
 
 ROOT = Path(__file__).parents[2]
@@ -122,14 +122,29 @@ def test_narrower_registers_are_right_and_no_cache_is_needed(processor, features
     assert int(printed) == lanes
 
 
-def test_gelu_and_its_slope_are_torchs_everywhere():
+@pytest.mark.parametrize(("core", "function"), [(job.GELU, nn.GELU()), (job.RELU, nn.ReLU())])
+def test_an_activation_and_its_slope_are_torchs_everywhere(core, function):
     x = torch.cat((torch.linspace(-12, 12, 48_001), torch.tensor([-1e30, 1e30, 1e-30])))[:, None]
     one = torch.ones(1, 1)
     exact, x = x.double().requires_grad_(), x.requires_grad_()
-    actual = ops.run(ops.Call(x, core=job.GELU, inward_weight=one, outward_weight=one))
-    expected = nn.functional.gelu(exact)
+    actual = ops.run(ops.Call(x, core=core, inward_weight=one, outward_weight=one))
+    expected = function(exact)
     assert_close(actual, expected, 4e-7)
     assert_close(torch.autograd.grad(actual.sum(), x), torch.autograd.grad(expected.sum(), exact), 5e-7)
+
+
+@pytest.mark.parametrize("rows", [150, 700])
+def test_plain_projections_beside_a_gate_or_an_adapter_are_right(rows):
+    model = af.AxialTransformer(70, 5, 1, context_dim=9)
+    block, inputs = (
+        model.blocks[0],
+        {"x": torch.randn(1, rows // 10, 10, 70), "context": torch.randn(1, rows, 9)},
+    )
+    block.temporal.gate, block.cross.out_proj = nn.Bilinear(70, 70, 70), LowRank(block.cross.out_proj)
+    exact = on_backend(model, "reference")
+    expected = differentiate(exact, exact, inputs)
+    for name, value in differentiate(model, model, inputs).items():
+        assert (value - expected[name]).norm() <= 1e-4 * expected[name].norm(), name
 
 
 def test_a_norm_keeps_its_precision_far_from_zero():

@@ -6,7 +6,7 @@ An address counts float32s, not bytes, so that ``matrix + row * stride`` is a ro
 from ctypes import Structure, c_float, c_int64
 
 # What stands between a sublayer's two products.
-NOTHING, GELU, SELF, CROSS = range(4)
+NOTHING, GELU, RELU, SELF, CROSS = range(5)
 # What the threads do when they are called: cut tasks and pack weights, run the tasks, add up their sums.
 PREPARE, RUN, ADD_UP = range(3)
 TASK_ROWS = 192  # that a thread takes at a time
@@ -52,8 +52,8 @@ class Job(Structure):
     _fields_ = [
         *_integers("core residual heads head_size groups sequences length key_length"),
         # Columns of each buffer, and the strides of their rows.
-        *_integers("width projected_width mixed_width"),
-        *_integers("normed_row projected_row mixed_row key_row query_head key_head"),
+        *_integers("width projected_width mixed_width result_width"),
+        *_integers("normed_row projected_row mixed_row result_row key_row query_head key_head"),
         *[
             (name, Strided)
             for name in ("x", "key", "value", "query_rows", "key_rows", "first", "end", "bias")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from axialformer.backends.cpu import threads
 from axialformer.backends.cpu.attention import BLOCK
-from axialformer.backends.cpu.job import CROSS, GELU, NOTHING, SELF, TASK_ROWS, Job, Room
+from axialformer.backends.cpu.job import CROSS, NOTHING, SELF, TASK_ROWS, Job, Room
 from axialformer.backends.cpu.memory import copies, lines
 from axialformer.backends.cpu.products import PANEL, padded
 from axialformer.backends.cpu.vectors import LANES
@@ -44,10 +44,15 @@ def blank_job(sizes: Sizes, sums: Sums | None) -> Job:
     job = Job(core=core, heads=heads, width=width, groups=groups, length=length, key_length=key_length)
     job.head_size = size = width // heads
     job.sequences, job.scale, job.pair_cost = batch * groups, size**-0.5, core == SELF and not windowed
-    job.projected_width, job.mixed_width = projected or width, projected if core == GELU else width
+    job.projected_width, job.mixed_width = (
+        projected or width,
+        projected if projected and core < SELF else width,
+    )
     job.normed_row, job.projected_row, job.mixed_row = map(
         _stride, (width, job.projected_width, job.mixed_width)
     )
+    job.result_width = job.mixed_width if core == NOTHING else width
+    job.result_row = _stride(job.result_width)
     job.query_head = job.projected_width // heads
     job.key_head, job.key_row = (
         (3 * size, job.projected_row) if core == SELF else (2 * size, _stride(2 * width))
@@ -120,7 +125,7 @@ def _room(job: Job, given: Sizes, backwards: bool, rows: int) -> tuple[Room, int
     if backwards:
         sizes |= {f"{name}_grad": sizes[name] for name in ("projected", "mixed", "keys")}
     same = {} if given.projected else {"projected": "normed"}
-    if core == NOTHING or (core == GELU and not backwards):
+    if core == NOTHING or (core < SELF and not backwards):
         same["mixed"] = "projected"
     elif given.projected and not backwards:
         same["mixed"] = "normed"

@@ -65,10 +65,15 @@ def _launcher() -> Any:
     return importlib.import_module("axialformer.backends.cpu.launch")  # and with it Numba
 
 
+def _empty_result(call: Call) -> Tensor:
+    x, weight = call.x, call.inward_weight if call.outward_weight is None else None
+    return x.new_empty(x.shape if weight is None else (x.shape[0], weight.shape[0]), dtype=torch.float32)
+
+
 def _empty_results(saves: bool, call: Call) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and for attention's backward pass its mixed values and two numbers for each head."""
     x, rows = call.x, call.x.shape[0] if saves and call.core >= SELF else 0
-    result = x.new_empty(x.shape, dtype=torch.float32)
+    result = _empty_result(call)
     mixed = result.new_empty((0 if call.inward_weight is None else rows, x.shape[1]))
     return result, mixed, result.new_empty((rows, call.heads, 2))
 
@@ -181,6 +186,6 @@ def run(call: Call, spent: bool = False) -> Tensor:
     if saves:
         return _Sublayer.apply(call, *differentiable)
     reuses = spent and x.dtype is torch.float32 and x.is_contiguous()
-    result = x if reuses else x.new_empty(x.shape, dtype=torch.float32)
+    result = x if reuses else _empty_result(call)
     _launcher().forward(call, result, None)
     return result

@@ -1,4 +1,4 @@
-"""What is done to one row at a time: copies, LayerNorm and GELU."""
+"""What is done to one row at a time: copies, LayerNorm and activations."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from axialformer.backends.cpu.compiling import kernel
+from axialformer.backends.cpu.job import GELU
 from axialformer.backends.cpu.vectors import (
     LANES,
     at_least,
@@ -78,15 +79,16 @@ def normalise_backward(job: Any, gradient: int, x: int, sums: int) -> None:
 
 
 @kernel
-def gelu(target: int, x: int, size: int, keeps_slope: bool) -> None:
-    """Write GELU of ``size`` floats. With ``keeps_slope``, ``x`` becomes its derivative."""
-    zero, far = splat(0), splat(8)
+def activate(job: Any, target: int, x: int, size: int, keeps_slope: bool) -> None:
+    """Write GELU or ReLU of ``size`` floats. With ``keeps_slope``, ``x`` becomes its derivative."""
+    zero, far, smooth = splat(0), splat(8), job.core == GELU
     for offset in range(0, size, LANES):
-        value = load(x + offset)
-        distance = magnitude(value)
-        distance = if_above(distance, far, far, distance)
-        tail = exp2(log2_normal_tail(distance))
+        value, distance, tail, slope = load(x + offset), zero, zero, zero
+        if smooth:  # GELU is ReLU, less the distance from 0 times the normal tail beyond it
+            distance = if_above(magnitude(value), far, far, magnitude(value))
+            tail = exp2(log2_normal_tail(distance))
         if keeps_slope:
-            slope = tail - distance * exp2(distance * distance * -_HALF_LOG2_E) * _NORMAL_PEAK
+            if smooth:
+                slope = tail - distance * exp2(distance * distance * -_HALF_LOG2_E) * _NORMAL_PEAK
             store(x + offset, if_above(value, zero, 1.0 - slope, slope))
         store(target + offset, at_least(value, zero) - distance * tail)

@@ -6,11 +6,11 @@ import numpy as np
 
 from axialformer.backends.cpu.attention import attend, attend_backward
 from axialformer.backends.cpu.compiling import inlined, kernel
-from axialformer.backends.cpu.job import CROSS, GELU, SELF, TASK_ROWS
+from axialformer.backends.cpu.job import CROSS, NOTHING, SELF, TASK_ROWS
 from axialformer.backends.cpu.keys import find_keys, open_sequence
 from axialformer.backends.cpu.lone import attend_one, is_simple
 from axialformer.backends.cpu.products import multiply, project, project_back
-from axialformer.backends.cpu.rowwise import copy, gelu, normalise, normalise_backward
+from axialformer.backends.cpu.rowwise import activate, copy, normalise, normalise_backward
 from axialformer.backends.cpu.vectors import (
     LANES,
     entry,
@@ -62,7 +62,7 @@ def _enter(job: Any, room: Any, start: int, stop: int) -> None:
         else:
             for head in range(job.heads):
                 copy(target + head * size, source + head * x.head, size)
-    if layer.weight:
+    if layer.weight and not (job.backwards and job.core == NOTHING):
         normed, projected = room.normed + start * job.normed_row, room.projected + start * job.projected_row
         project(job, room, layer, projected, job.projected_row, normed, job.normed_row, stop - start)
     if job.turns:
@@ -78,7 +78,7 @@ def _enter(job: Any, room: Any, start: int, stop: int) -> None:
 @kernel
 def _thinned(job: Any, room: Any, target: int, source: int, added: int, row: int) -> None:
     """Copy a row through dropout, onto the row at ``added``. One that had nothing to read is 0."""
-    width, threshold = job.width, job.update_threshold
+    width, threshold = job.result_width, job.update_threshold
     reads = not job.reads or read(job.reads + row) != 0
     for column in range(0, width, LANES):
         value = load_some(source + column, width - column) if reads else splat(0)
@@ -91,7 +91,7 @@ def _thinned(job: Any, room: Any, target: int, source: int, added: int, row: int
 
 @inlined
 def forward(job: Any, room: Any, rows: int) -> None:
-    layer, width = job.outward, job.width
+    layer, width = job.outward, job.result_width
     start = 0
     if job.core >= SELF:
         for block in range(0, rows, TASK_ROWS):
@@ -108,8 +108,8 @@ def forward(job: Any, room: Any, rows: int) -> None:
         count, mixed = min(TASK_ROWS, rows - block), room.mixed + block * job.mixed_row
         if job.core < SELF:
             _enter(job, room, block, block + count)
-        if job.core == GELU:
-            gelu(mixed, room.projected + block * job.projected_row, count * job.mixed_row, False)
+        if NOTHING < job.core < SELF:
+            activate(job, mixed, room.projected + block * job.projected_row, count * job.mixed_row, False)
         update = mixed
         if layer.weight:
             update = room.update
@@ -118,7 +118,7 @@ def forward(job: Any, room: Any, rows: int) -> None:
             row = entry(room.rows, block + index)
             _ask_ahead(room, block + index, job.result, width, width)
             added = job.x.at + row * job.x.row if job.residual else 0
-            _thinned(job, room, job.result + row * width, update + index * job.normed_row, added, row)
+            _thinned(job, room, job.result + row * width, update + index * job.result_row, added, row)
             if job.mixed:
                 copy(job.mixed + row * job.mixed_width, mixed + index * job.mixed_row, job.mixed_width)
 
@@ -140,23 +140,23 @@ def _project_backward(
 @kernel
 def _leave_backward(job: Any, room: Any, start: int, stop: int) -> None:
     """From the result's gradient to that of the core's output."""
-    width, mixed_row = job.width, job.mixed_row
+    width, mixed_row = job.result_width, job.mixed_row
     mixed, mixed_grad = room.mixed + start * mixed_row, room.mixed_grad + start * mixed_row
     update = room.update if job.outward.weight else mixed_grad
     for index in range(start, stop):
         row = entry(room.rows, index)
         _ask_ahead(room, index, job.result_grad, width, width)
-        _thinned(job, room, update + (index - start) * job.normed_row, job.result_grad + row * width, 0, row)
+        _thinned(job, room, update + (index - start) * job.result_row, job.result_grad + row * width, 0, row)
         if job.mixed:
             _ask_ahead(room, index, job.mixed, job.mixed_width, job.mixed_width)
             copy(room.mixed + index * mixed_row, job.mixed + row * job.mixed_width, job.mixed_width)
-    if job.core == GELU:
-        gelu(mixed, room.projected + start * mixed_row, (stop - start) * mixed_row, True)
+    if NOTHING < job.core < SELF:
+        activate(job, mixed, room.projected + start * mixed_row, (stop - start) * mixed_row, True)
     if job.outward.weight:
         _project_backward(
             job, room, job.outward, mixed, mixed_grad, mixed_row, update, job.normed_row, stop - start
         )
-    if job.core == GELU:
+    if NOTHING < job.core < SELF:
         for offset in range(start * mixed_row, stop * mixed_row, LANES):
             store(room.mixed_grad + offset, load(room.mixed_grad + offset) * load(room.projected + offset))
 

@@ -94,7 +94,7 @@ def _prepare(job: Any, room: Any, address: int) -> None:
         layer, backwards = job.inward if work & 1 else job.outward, work & 2 != 0
         if work == 0:
             _schedule(job, room)
-        elif job.packs and (backwards == job.backwards or (job.backwards and work & 1)):
+        elif job.packs and layer.weight and (backwards == job.backwards or (job.backwards and work & 1)):
             pack(layer, job.memory, backwards, (work - 1) // 4 * PANEL)
         work = claim(address + _CLAIMED_WORK)
 
