@@ -1,11 +1,14 @@
 """Our stack against itself: with tokens absent, and with its fast routes turned off."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch.nn.functional as F
 from torch import nn
 
+from axialformer.backends.cpu import ops
+from benchmarks import test_pairs, test_real_time
 from benchmarks.contenders import contender
 from benchmarks.racing import race
 from benchmarks.report import Gain
@@ -98,3 +101,62 @@ def test_each_fast_route_pays(benchmark, record, trains):
         Gain([rival], 1.1, f"ours is {ours}", ours, "ablations")
         for ours, rival in ((fused, modules), (fused, sdpa), (modules, sdpa_modules))
     ]
+
+
+def _called(plan, name, projection, x):
+    return projection(x)
+
+
+def _tiny():
+    return build("tiny", False)
+
+
+def _live():
+    return test_real_time.stream(5)
+
+
+def _trunk():
+    return test_pairs.build(test_pairs.Case(1), "ours", False)
+
+
+# Each smaller route: what it is, a stack that takes it, and what to replace so that it does not.
+SHORT_CUTS = {
+    "rows written in place, soccer": (
+        partial(build, "soccer", False),
+        "axialformer.backends.cpu.ops.run",
+        lambda call, spent=False, run=ops.run: run(call),
+    ),
+    "weights read unpacked for few rows, tiny": (_tiny, "axialformer.backends.cpu.layout._FEW_ROWS", 0),
+    "a kernel for one query, step": (
+        _live,
+        "axialformer.backends.cpu.launch._takes_lone_queries",
+        lambda job: False,
+    ),
+    "new keys written by the fused kernel, step": (
+        _live,
+        "axialformer.stream.cache.Memory.reserve",
+        lambda *_: None,
+    ),
+    "our products for a lone projection, driving trunk": (_trunk, "axialformer.attention.projected", _called),
+    "sequences trimmed for `sdpa`, three quarters absent": (
+        partial(build, "soccer, three quarters absent", False, backend="sdpa"),
+        "axialformer.backends.stock.trim",
+        lambda pattern: pattern,
+    ),
+}
+
+
+def short_cut(name, taken):
+    builder, target, replacement = SHORT_CUTS[name]
+    if not taken:
+        patch(target, replacement).start()  # for the rest of this worker's life
+    return builder()
+
+
+@cpu_only
+@pytest.mark.parametrize("name", SHORT_CUTS)
+def test_each_short_cut_pays(benchmark, record, name):
+    race(
+        benchmark, {"ours": partial(short_cut, name, True), "without it": partial(short_cut, name, False)}, 15
+    )
+    record.update(row=name, gains=[Gain(["without it"], 1.1, table="ablations")])

@@ -72,7 +72,7 @@ class Job(Structure):
         # From one thread's copy of a gradient to the next one's.
         *_integers("weights_part keys_part bias_part"),
         # A task is about ``task_rows`` rows: whole sequences, unless the job ``splits`` long ones.
-        *_integers("packs task_rows splits pair_cost task_count task_starts task_costs parts"),
+        *_integers("lone packs task_rows splits pair_cost task_count task_starts task_costs parts"),
         # Tasks, panels, the sums of all parts but the first, and rooms are at offsets in ``memory``.
         *_integers("phase team memory memory_size other_sums rooms room_size claimed_rooms claimed_work"),
         ("room", Room),

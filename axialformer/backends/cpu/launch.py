@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from axialformer.backends.cpu import threads
-from axialformer.backends.cpu.job import ADD_UP, RUN, SELF, Job
+from axialformer.backends.cpu.job import ADD_UP, CROSS, RUN, SELF, Job
 from axialformer.backends.cpu.layout import Sizes, Sums, blank_job
 from axialformer.backends.cpu.memory import Holder, address, strides
 from axialformer.backends.cpu.ops import Call
+from axialformer.backends.cpu.products import PANEL
 from axialformer.backends.cpu.tasks import entry_point
 from axialformer.backends.cpu.vectors import dropout_terms
 
@@ -20,6 +21,7 @@ def forward(call: Call, result: Tensor, saved: tuple[Tensor, Tensor] | None) -> 
     job.result = address(result)
     if saved is not None:
         job.mixed, job.statistics = map(address, saved)
+    job.lone = _takes_lone_queries(job)
     _run(job, result)
 
 
@@ -107,6 +109,14 @@ def _describe(call: Any, holder: Holder, sums: Sums | None) -> Job:
     if call.bias is not None:
         job.bias = holder.bias(call.bias)
     return job
+
+
+def _takes_lone_queries(job: Job) -> bool:
+    return (
+        job.core == CROSS
+        and job.heads <= PANEL
+        and not (job.bias.at or job.weight_threshold or job.statistics)
+    )
 
 
 def _table(table: Tensor) -> tuple[int, ...]:

@@ -13,6 +13,8 @@ from axialformer.backends.cpu.memory import copies, lines
 from axialformer.backends.cpu.products import PANEL, padded
 from axialformer.backends.cpu.vectors import LANES
 
+_FEW_ROWS = PANEL  # that are quicker to transpose than the weights
+
 
 class Sizes(NamedTuple):
     core: int
@@ -72,7 +74,7 @@ def blank_job(sizes: Sizes, sums: Sums | None) -> Job:
         rows = min(count, rows + (min(rows, length) if job.splits else length))
     job.parts, job.team = team, team if job.splits else max(1, min(team, job.sequences))
 
-    job.packs = bool(projected) and rows > PANEL
+    job.packs = bool(projected) and rows > _FEW_ROWS
     job.room, job.room_size = _room(job, sizes, sums is not None, padded(rows))
     table = lines(2 * (count // job.task_rows + 2))
     inward, outward = (

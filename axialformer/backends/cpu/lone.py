@@ -4,7 +4,6 @@ from typing import Any
 
 from axialformer.backends.cpu.attention import LOWEST, exponentiate, scale_rows
 from axialformer.backends.cpu.compiling import kernel
-from axialformer.backends.cpu.job import CROSS
 from axialformer.backends.cpu.keys import lookup
 from axialformer.backends.cpu.products import PANEL
 from axialformer.backends.cpu.vectors import (
@@ -24,15 +23,6 @@ from axialformer.backends.cpu.vectors import (
 )
 
 _AHEAD = 8  # keys between asking for one and using it
-
-
-@kernel
-def is_simple(job: Any) -> bool:
-    return (
-        job.core == CROSS
-        and job.heads <= PANEL
-        and not (job.bias.at or job.weight_threshold or job.statistics)
-    )
 
 
 @kernel

@@ -8,7 +8,7 @@ from axialformer.backends.cpu.attention import attend, attend_backward
 from axialformer.backends.cpu.compiling import inlined, kernel
 from axialformer.backends.cpu.job import CROSS, NOTHING, SELF, TASK_ROWS
 from axialformer.backends.cpu.keys import find_keys, open_sequence
-from axialformer.backends.cpu.lone import attend_one, is_simple
+from axialformer.backends.cpu.lone import attend_one
 from axialformer.backends.cpu.products import multiply, project, project_back
 from axialformer.backends.cpu.rowwise import activate, copy, normalise, normalise_backward
 from axialformer.backends.cpu.vectors import (
@@ -98,7 +98,7 @@ def forward(job: Any, room: Any, rows: int) -> None:
             _enter(job, room, block, min(block + TASK_ROWS, rows))
         while start < rows:
             count = open_sequence(job, room, start, rows)
-            if count == 1 and is_simple(job):
+            if count == 1 and job.lone:
                 attend_one(job, room, start)
             else:
                 find_keys(job, room, start, count)
