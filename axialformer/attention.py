@@ -15,7 +15,7 @@ from axialformer.dropout import Dropout
 from axialformer.encodings import RotaryTime, rotate
 from axialformer.plain import is_plain
 from axialformer.plan.call import Plan
-from axialformer.plan.checks import check_dropout, check_optional, check_sizes
+from axialformer.plan.checks import check_dropout, check_optional, check_sizes, returned
 from axialformer.plan.clocks import Reach, rotation_clock
 from axialformer.plan.inputs import Inputs
 from axialformer.plan.modes import is_watched
@@ -152,7 +152,9 @@ class Attention(nn.Module):
             mixed = linking.attend(
                 self.backend, query, key, value, listed.links, features, self.pair_proj, dropout
             )
-        mixed = mixed.flatten(1) if self.gate is None else self.gate(mixed.flatten(1), tokens)
+        mixed = mixed.flatten(1)
+        if self.gate is not None:
+            mixed = returned(self.gate, self.gate(mixed, tokens), mixed)
         result = projected(plan, "x", self.out_proj, mixed)
         return result if reads is None else result.where(reads, 0)  # and not the projection's bias
 
@@ -189,7 +191,12 @@ class Attention(nn.Module):
     def _as_one_kernel(self, rows: Rows, source: Source, dropout: Dropout | None) -> Tensor | None:
         """The same as ``_attend`` inside its residual, unless somebody could tell the difference."""
         (_, pattern, reads, listed), turns, items, memory = source
-        if not rows.plan.fuses or listed is not None or self.gate is not None:
+        if (
+            not rows.plan.fuses
+            or listed is not None
+            or self.gate is not None
+            or rows.tokens.shape[1] != self.dim
+        ):
             return None
         if turns is not None and (turns.shape[1] == 1 or turns.requires_grad):
             return None
@@ -236,7 +243,7 @@ class Attention(nn.Module):
         return rows.plan.packing.ungrouped(axis, weights.transpose(2, 3)).permute(0, 2, 3, 1, 4)
 
     def _rows(self, x: Tensor, inputs: Inputs, scope: Scope | None, dense: bool = False) -> Rows:
-        cache, future = scope or Scope()
+        cache, future = (None, math.inf) if scope is None else scope.opened()
         plan = Plan(x, inputs.checked(x, self.dim), [self], cache, dense)
         return Rows(plan.packing.pack(x), plan, future=future)
 
@@ -287,8 +294,6 @@ class Attention(nn.Module):
         """Turn ``(rows, heads, roles, head_dim)``."""
         if rotation is None or self.rotary is None:
             return heads
-        return (
-            self.rotary(heads, rotation[:, None])
-            if rotation.shape[1] == 1
-            else rotate(heads, rotation[:, None, None])
-        )
+        if rotation.shape[1] != 1:
+            return rotate(heads, rotation[:, None, None])
+        return returned(self.rotary, self.rotary(heads, rotation[:, None]), heads, whole=True)

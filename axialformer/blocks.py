@@ -13,7 +13,7 @@ from axialformer.attention import Attention
 from axialformer.converting import feed_forward_of
 from axialformer.cross_attention import CrossAttention
 from axialformer.encodings import RotaryTime
-from axialformer.model import Model, on_grid, streamed_in
+from axialformer.model import Model, layers_in, on_grid, streamed_in
 from axialformer.plain import is_plain
 from axialformer.plan.call import Plan
 from axialformer.plan.checks import check_dropout, check_optional, check_sizes
@@ -156,7 +156,12 @@ class AxialBlock(Model):
                 norm if self.norm_first else None, plan.dropout(self, place + 1), self._terms(plan, name)
             )
             inner = Rows(
-                tokens, plan, place, residual, self._future() if name == "cross" else math.inf, spent
+                tokens,
+                plan,
+                place,
+                residual,
+                self._limit(rows.future) if name == "cross" else math.inf,
+                spent,
             )
             if name == "feed_forward":
                 tokens = feed_forward(part, inner)
@@ -182,12 +187,12 @@ class AxialBlock(Model):
         size = self.condition_dim
         return None if size is None else plan.once(("condition", size), prepared_condition, plan, size)
 
-    def _prepare(self, plan: Plan) -> None:
+    def _prepare(self, plan: Plan, future: float) -> None:
         """Fill in the plan beforehand, so that a checkpointed block does the same work both times."""
         self._condition(plan)
         for name, part in self._attention_parts():
             if is_plain(part, _ATTENTION_PARTS[name][0]):
-                part._prepare(plan, self._future() if name == "cross" else math.inf)
+                part._prepare(plan, self._limit(future) if name == "cross" else math.inf)
 
     def _attention_parts(self) -> list[tuple[str, Any]]:
         parts = [(name, getattr(self, name)) for name in _ATTENTION_PARTS]
@@ -200,31 +205,13 @@ class AxialBlock(Model):
     def _ours(self) -> list[nn.Module]:
         return [self, *(part for _, part in self._attention_parts() if isinstance(part, Attention))]
 
-    def _future(self) -> float:
-        """The temporal part's limit on the future, if the cross part has no window of its own to set one."""
-        temporal, cross = self.temporal, self.cross
-        if temporal is None or cross is None:
-            return math.inf
-        unlimited = [layer for layer in _layers(cross, CrossAttention) if layer.window is None]
-        windows = [layer.window for layer in _layers(temporal, TemporalAttention)] if unlimited else []
-        future = max([math.inf if window is None else window.future for window in windows] or [math.inf])
-        if future != math.inf and type(cross).forward is not CrossAttention.forward:
-            raise ValueError(
-                f"cross is a {type(cross).__name__} whose CrossAttention has no window, in a block that "
-                f"limits the future. Give it window=Window(future={future}) for events, or Window() for a map"
-            )
-        return future
+    def _layers(self, kind: Any) -> list[Any]:
+        return layers_in(self.cross if kind is CrossAttention else self.temporal, kind)
 
-    def _streamed(self) -> list[Streamed]:
-        temporal = [] if self.temporal is None else streamed_in(self.temporal, TemporalAttention)
-        return temporal + (
-            [] if self.cross is None else streamed_in(self.cross, CrossAttention, self._future())
-        )
-
-
-def _layers(part: nn.Module, kind: type[Attention]) -> list[Attention]:
-    """The part itself if it is of this kind, and else those within it."""
-    return [part] if isinstance(part, kind) else [each for each in part.modules() if isinstance(each, kind)]
+    def _streamed(self, future: float = math.inf) -> list[Streamed]:
+        parts = (self.temporal, TemporalAttention), (self.cross, CrossAttention)
+        limit = self._limit(future)
+        return [each for part, kind in parts if part is not None for each in streamed_in(part, kind, limit)]
 
 
 class AxialStack(Model):
@@ -264,15 +251,16 @@ class AxialStack(Model):
 
     def _run(self, rows: Rows) -> Tensor:
         tokens, plan, spent = rows.tokens, rows.plan, rows.spent
+        future = self._limit(rows.future)
         for number, block in enumerate(self.blocks):
             plain, given = is_plain(block, AxialBlock), tokens
             if plain:
-                run = partial(_through, block, plan, number * _PLACES, spent)
+                run = partial(_through, block, plan, number * _PLACES, future, spent)
             else:
-                run = partial(on_grid, block, Model, _keywords(block), plan, math.inf)
+                run = partial(on_grid, block, Model, _keywords(block), plan, future)
             if self.checkpoint and plan.cache is None and torch.is_grad_enabled():
                 if plain:
-                    block._prepare(plan)
+                    block._prepare(plan, future)
                 tokens = recomputed(block, run, tokens, plan)
             else:
                 tokens = run(tokens)
@@ -285,12 +273,16 @@ class AxialStack(Model):
     def _ours(self) -> list[nn.Module]:
         return [part for block in self.blocks if isinstance(block, Model) for part in block._ours()]
 
-    def _streamed(self) -> list[Streamed]:
-        return [part for block in self.blocks for part in streamed_in(block, Model)]
+    def _layers(self, kind: Any) -> list[Any]:
+        return [layer for block in self.blocks for layer in layers_in(block, kind)]
+
+    def _streamed(self, future: float = math.inf) -> list[Streamed]:
+        limit = self._limit(future)
+        return [part for block in self.blocks for part in streamed_in(block, Model, limit)]
 
 
-def _through(block: nn.Module, plan: Plan, place: int, spent: bool, tokens: Tensor) -> Tensor:
-    return block(Rows(tokens, plan, place, spent=spent))
+def _through(block: nn.Module, plan: Plan, place: int, future: float, spent: bool, tokens: Tensor) -> Tensor:
+    return block(Rows(tokens, plan, place, future=future, spent=spent))
 
 
 def _keywords(block: Any) -> list[str]:

@@ -9,6 +9,7 @@ from axialformer import backends
 from axialformer.backends import edges
 from axialformer.dropout import Dropout
 from axialformer.plain import is_plain
+from axialformer.plan.checks import returned
 from axialformer.plan.links import Listed
 from axialformer.plan.modes import is_ordinary
 from axialformer.plan.patterns import GAP, Links, Pattern
@@ -61,5 +62,9 @@ def _for_each(
     keys, values = edges.gathered(key, links.keys), edges.gathered(value, links.keys)
     if features is None:
         return keys, values
-    added = projection(features).index_select(0, links.order).unflatten(1, (key.shape[1], 2, key.shape[2]))
+    added = (
+        returned(projection, projection(features), features)
+        .index_select(0, links.order)
+        .unflatten(1, (key.shape[1], 2, key.shape[2]))
+    )
     return keys + added[:, :, 0], values + added[:, :, 1]

@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from axialformer.cross_attention import CrossAttention
 from axialformer.pairs import Pairs
 from axialformer.plan.call import Plan
+from axialformer.plan.checks import returned
 from axialformer.plan.inputs import Inputs
+from axialformer.self_attention import TemporalAttention
 from axialformer.stream.state import StreamState
 from axialformer.stream.step import Streamed, Streaming, steps_itself
 from axialformer.sublayer import Rows, Scope
@@ -36,6 +39,17 @@ class Model(Streaming):
     def _ours(self) -> list[nn.Module]:
         """Our blocks and layers in it."""
         raise NotImplementedError
+
+    def _layers(self, kind: Any) -> list[Any]:
+        """Our temporal or cross layers in it, however they are wrapped."""
+        raise NotImplementedError
+
+    def _limit(self, outer: float) -> float:
+        """How far ahead its cross layers with no window may read: as far as any temporal layer in it."""
+        if all(layer.window is not None for layer in self._layers(CrossAttention)):
+            return math.inf
+        windows = [layer.window for layer in self._layers(TemporalAttention)]
+        return max([math.inf if window is None else window.future for window in windows] or [outer])
 
     def forward(
         self,
@@ -80,9 +94,12 @@ class Model(Streaming):
         for name, reason in _OPTIONAL.items():
             if getattr(inputs, name) is not None and name not in read:
                 raise ValueError(f"{name} was given, but {reason}")
-        plan = Plan(x, inputs, self._ours(), None if scope is None else scope.cache)
+        cache, future = (None, math.inf) if scope is None else scope.opened()
+        plan = Plan(x, inputs, self._ours(), cache)
         copied = plan.packing.slots is not None and not torch.is_grad_enabled()
-        return plan.packing.unpack(plan.narrowed(self._run(Rows(plan.packing.pack(x), plan, spent=copied))))
+        return plan.packing.unpack(
+            plan.narrowed(self._run(Rows(plan.packing.pack(x), plan, future=future, spent=copied)))
+        )
 
     def step(
         self,
@@ -118,8 +135,18 @@ class Model(Streaming):
         return self._step(Model, x, state, inputs, {})
 
 
-def streamed_in(part: Any, kind: Any, *arguments: float) -> list[Streamed]:
-    return [Streamed(part)] if steps_itself(part, kind) else part._streamed(*arguments)
+def layers_in(part: Any, kind: Any) -> list[Any]:
+    if part is None or isinstance(part, kind):
+        return [] if part is None else [part]
+    return (
+        part._layers(kind)
+        if isinstance(part, Model)
+        else [each for each in part.modules() if isinstance(each, kind)]
+    )
+
+
+def streamed_in(part: Any, kind: Any, future: float) -> list[Streamed]:
+    return [Streamed(part)] if steps_itself(part, kind) else part._streamed(future)
 
 
 def on_grid(part: Any, kind: Any, names: Iterable[str], plan: Plan, future: float, tokens: Tensor) -> Tensor:
@@ -131,12 +158,13 @@ def on_grid(part: Any, kind: Any, names: Iterable[str], plan: Plan, future: floa
             keywords["pairs" if name.endswith("_pairs") and kind is not Model else name] = getattr(
                 plan.inputs, name
             )
-    context = (
-        (keywords.pop("context"),)
-        if "context" in keywords
-        else (None,) * (kind is not Model and "context" in names)
+    context = (keywords.pop("context"),) if "context" in keywords else (None,) * (kind is CrossAttention)
+    limited = future != math.inf and _needs_limit(part)
+    scope, steps = (
+        Scope(cache, future, [] if limited else None),
+        cache is not None and steps_itself(part, kind),
     )
-    if cache is not None and steps_itself(part, kind):
+    if cache is not None and steps:
         if cache.counts_frames:
             keywords.pop("times", None)
         result, state = part.step(grid, cache.next(), *context, **keywords)
@@ -145,9 +173,28 @@ def on_grid(part: Any, kind: Any, names: Iterable[str], plan: Plan, future: floa
                 f"{type(part).__name__}.step must return a StreamState, got {type(state).__name__}"
             )
         cache.new.append(state)
-        return plan.packing.pack(result)
-    if cache is not None or future != math.inf:
-        keywords["scope"] = Scope(cache, future)
-    # A step runs hooks, but not a graph from ``compile()``.
-    call = part if plan.cache is None or torch.compiler.is_compiling() else part._call_impl
-    return plan.packing.pack(call(grid, *context, **keywords))
+    else:
+        if (cache is not None or limited) and type(part).forward is kind.forward:
+            keywords["scope"] = scope
+        # A step runs hooks, but not a graph from ``compile()``.
+        call = part if plan.cache is None or torch.compiler.is_compiling() else part._call_impl
+        result = call(grid, *context, **keywords)
+    if limited and not scope.heeded:
+        raise ValueError(
+            f"a CrossAttention with no window, in {type(part).__name__}, has not been told the model's "
+            f"limit on the future. Give it window=Window(future={future}) for events, or Window() for a map"
+        )
+    if isinstance(result, Tensor) and result.dim() == 4:  # an axis of size 1 broadcasts
+        result = result.expand(
+            [whole if size == 1 else size for size, whole in zip(result.shape, grid.shape, strict=True)]
+        )
+    return plan.packing.pack(returned(part, result, grid, whole=True))
+
+
+def _needs_limit(module: nn.Module) -> bool:
+    """Whether it holds a cross layer with no window, to which no block or stack within it gives a limit."""
+    if isinstance(module, CrossAttention):
+        return module.window is None
+    if isinstance(module, Model) and module._layers(TemporalAttention):
+        return False
+    return any(_needs_limit(child) for child in module.children())

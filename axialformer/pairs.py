@@ -77,6 +77,10 @@ class Pairs(NamedTuple):
         axes = {"batch": None, "time": None, "agents": None, "coordinates": None}
         positions, mask = _points("positions", positions, "mask", mask, axes)
         batch, time, agents, coordinates = positions.shape
+        if isinstance(others, Real):
+            raise TypeError(
+                f"others must be a torch.Tensor or None, got {others!r}. Pass a distance as radius="
+            )
         if others is not None:
             wanted = {"batch": batch, "length": None, "coordinate_dim": coordinates}
             check_floating("others", others)

@@ -19,7 +19,7 @@ def recomputed(block: nn.Module, function: Callable[[Tensor], Tensor], tokens: T
     arguments = (
         lambda tokens, *_: function(tokens),
         tokens,
-        *plan.inputs.tensors(),
+        *[each for each in plan.inputs.tensors() if torch.compiler.is_compiling() or not each.is_inference()],
     )
     if torch.compiler.is_compiling():  # the graph holds its weights
         return checkpoint(*arguments, use_reentrant=False)

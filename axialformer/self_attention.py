@@ -1,5 +1,6 @@
 """Attention among the tokens themselves: over time, or across agents."""
 
+import math
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -132,7 +133,7 @@ class TemporalAttention(SelfAttention, Streaming):
         inputs = Inputs(None, mask, key_mask, times, temporal_pairs=pairs)
         return self._step(TemporalAttention, x, state, inputs, {"temporal_pairs": "pairs"})
 
-    def _streamed(self) -> list[Streamed]:
+    def _streamed(self, future: float = math.inf) -> list[Streamed]:
         return [streamed(self, self._reach())]
 
 

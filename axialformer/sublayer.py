@@ -12,6 +12,7 @@ from axialformer.backends.cpu import job, ops
 from axialformer.dropout import Dropout, drop
 from axialformer.plain import is_hooked, is_plain
 from axialformer.plan.call import Plan
+from axialformer.plan.checks import returned
 from axialformer.plan.modes import is_ordinary
 
 if TYPE_CHECKING:
@@ -23,6 +24,12 @@ class Scope(NamedTuple):
 
     cache: "Cache | None" = None
     future: float = math.inf  # how far ahead a cross layer with no window of its own may read
+    heeded: list[bool] | None = None  # whoever takes ``future`` says so here
+
+    def opened(self) -> tuple["Cache | None", float]:
+        if self.heeded is not None:
+            self.heeded.append(True)
+        return self.cache, self.future
 
 
 class Residual(NamedTuple):
@@ -82,12 +89,12 @@ def normed(plan: Plan, norm: nn.Module, x: Tensor, spent: bool = False) -> Tenso
     x = plan.narrowed(x)
     check_like_weights("x", x, norm)
     if not (isinstance(norm, nn.LayerNorm) and x.is_cpu and x.itemsize < 4 and torch.is_grad_enabled()):
-        return norm(x)
+        return returned(norm, norm(x), x)
     # On a CPU, torch would sum the weights' gradients in half precision.
     single = {name: weight.float() for name, weight in norm.named_parameters()}
     if is_plain(norm, nn.LayerNorm):
         return F.layer_norm(x.float(), norm.normalized_shape, **single, eps=norm.eps).to(x.dtype)
-    return torch.func.functional_call(norm, single, x.float()).to(x.dtype)
+    return returned(norm, torch.func.functional_call(norm, single, x.float()), x).to(x.dtype)
 
 
 def projected(plan: Plan, name: str, projection: Any, x: Tensor) -> Tensor:
@@ -98,7 +105,7 @@ def projected(plan: Plan, name: str, projection: Any, x: Tensor) -> Tensor:
         if weights is not None:
             return ops.run(ops.Call(x, inward_weight=weights[0], inward_bias=weights[1])).to(x.dtype)
     check_like_weights(name, x, projection)
-    return projection(x)
+    return returned(projection, projection(x), x)
 
 
 def feed_forward(module: Any, rows: Rows) -> Tensor:
@@ -110,7 +117,7 @@ def feed_forward(module: Any, rows: Rows) -> Tensor:
         )
         if weights is not None:
             return fused(rows, core=job.GELU if smooth else job.RELU, **weights)
-    return rows.through(module)
+    return rows.through(lambda x: returned(module, module(x), rows.tokens, whole=True))
 
 
 def fused(rows: Rows, **stages: Any) -> Tensor:
@@ -169,6 +176,9 @@ def _weights(
     for each, shape in ((weight, (outputs, *inputs)), (bias, (outputs,))):
         if each is not None:
             alike = each.dtype is dtype or (dtype is None and each.is_floating_point() and each.itemsize <= 4)
-            if not (alike and each.is_cpu and each.shape == shape and is_ordinary(each)):
+            if (
+                not (alike and each.is_cpu and each.shape == shape and is_ordinary(each))
+                or each.layout is not torch.strided
+            ):
                 return None
     return weight, bias

@@ -29,6 +29,7 @@ TRUE = torch.ones((), dtype=torch.bool)
         ({"times": torch.ones(5).half()}, "times must be float32, float64 or integer, got torch.float16"),
         ({"times": torch.ones(4)}, r"times must have shape \(batch=2, time=5\) or \(time=5\), got \(4,\)"),
         ({"times": torch.ones(2, 1)}, r"times must have time=5 on its last axis, got \(2, 1\)"),
+        ({"context": TRUE.expand(2, 5, 3)}, "got torch.bool. Pass a mask as mask="),
         ({"context": None}, r"context is needed .* shape \(2, 0, 6\)"),
         ({"context": None, "context_mask": TRUE.expand(2, 4)}, "but context is None"),
         ({"context": torch.ones(2, 4, 7)}, r"context must have shape .*context_dim=6\), got \(2, 4, 7\)"),

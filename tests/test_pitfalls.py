@@ -224,3 +224,16 @@ def test_nan_in_a_shared_item_reaches_only_the_agents_that_may_read_it(backend):
     y = layer(torch.ones(1, 1, 2, DIM), events, context_mask=torch.tensor([[[True, True], [False, True]]]))
     assert_close(y[0, 0, 0], torch.full((DIM,), 2.0), 1e-6)
     assert y[0, 0, 1].isnan().all()
+
+
+def test_nan_in_an_event_that_no_window_reaches_changes_no_gradient(backend):
+    layer = af.CrossAttention(DIM, 1, window=af.Window(1, 0), backend=backend)
+    inputs = {
+        "x": torch.randn(1, 3, 2, DIM),
+        "context": torch.randn(1, 3, DIM),
+        "times": torch.tensor([1, 2, 8]),
+    }
+    inputs["context_times"] = torch.tensor([1, 5, 8])
+    expected = differentiate(layer, layer, inputs)
+    inputs["context"][:, 1] = math.nan
+    assert_close(differentiate(layer, layer, inputs), expected, 1e-6)

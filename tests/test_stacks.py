@@ -11,7 +11,7 @@ from torch import nn
 import axialformer as af
 from tests.support import oracle
 from tests.support.cases import assert_close, cast, differentiate, poisoned
-from tests.support.parts import example
+from tests.support.parts import example, stack
 from tests.support.streams import streamed
 from tests.support.watching import Watch
 
@@ -163,3 +163,51 @@ def test_fused_weights_in_the_usual_order():
     query, key, value = rearrange(qkv(x), "b t a (role h d) -> role b t h a d", role=3, h=2)
     mixed = nn.functional.scaled_dot_product_attention(query, key, value)
     assert_close(layer(x), layer.out_proj(rearrange(mixed, "b t h a d -> b t a (h d)")), 1e-5)
+
+
+@pytest.mark.parametrize("hooked", [None, "blocks.1", "blocks.1.cross"])
+def test_a_cross_block_takes_its_stacks_limit_on_the_future(hooked):
+    blocks = [
+        af.AxialBlock(8, temporal=af.TemporalAttention(8, 2, window=af.CAUSAL)),
+        af.AxialBlock(8, cross=af.CrossAttention(8, 2)),
+    ]
+    model, x, events = af.AxialStack(blocks, checkpoint=True), torch.randn(1, 4, 2, 8), torch.randn(1, 2, 8)
+    inputs = {"context": events, "context_times": torch.tensor([[0, 3]])}
+    expected = model(x[:, :3], events[:, :1], context_times=torch.tensor([0]))
+    if hooked:
+        model.get_submodule(hooked).register_forward_hook(lambda *_: None)
+    assert_close(model(x, **inputs)[:, :3], expected, 1e-5)
+    assert_close(streamed(model, [2, 2], True, x, **inputs)[:, :3], expected, 1e-5)
+
+
+def test_a_hook_that_loses_the_limit_on_the_future_is_an_error():
+    block = af.AxialBlock(
+        8, temporal=af.TemporalAttention(8, 2, window=af.CAUSAL), cross=af.CrossAttention(8, 2)
+    )
+    block.cross.register_forward_pre_hook(lambda _, arguments, __: (arguments, {}), with_kwargs=True)
+    with pytest.raises(ValueError, match="has not been told the model's limit"):
+        block(torch.randn(1, 3, 2, 8), torch.randn(1, 2, 8), context_times=torch.arange(2))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "",
+        ".temporal",
+        ".temporal_norm",
+        ".temporal.qkv_proj",
+        ".temporal.rotary",
+        ".cross.kv_proj",
+        ".cross.out_proj",
+        ".feed_forward",
+    ],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_module_that_drops_tokens_is_named(name, masked):
+    model, inputs = stack(depth=2), example()
+    if not masked:
+        inputs["x"], inputs["mask"] = inputs["x"].nan_to_num(), None
+    part = model.get_submodule("blocks.0" + name)
+    part.register_forward_hook(lambda _, __, y: y[:, ::2] if y.shape[:3] == (2, 5, 3) else y[::2])
+    with pytest.raises(ValueError, match=f"{type(part).__name__} must return a result for each token"):
+        model(**inputs)

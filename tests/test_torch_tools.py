@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.autograd import forward_ad
 
 import axialformer as af
 from tests.support.cases import assert_close, differentiate, on_backend, taken
@@ -256,3 +257,23 @@ def test_second_derivatives_work_on_the_reference_and_are_refused_on_our_kernels
     (gradient,) = torch.autograd.grad(af.AxialTransformer(8, 2, 1)(x)[..., 0].sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match=r'second derivative.*backend="reference"'):
         (gradient.square().sum() + x.sum()).backward()
+
+
+def test_forward_mode_is_never_dropped():
+    model, x = af.AxialTransformer(8, 2, 1).requires_grad_(False), torch.randn(1, 3, 2, 8)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, torch.randn_like(x))
+        assert forward_ad.unpack_dual(on_backend(model, "reference")(dual)).tangent.any()
+        with pytest.raises(NotImplementedError, match="forward AD"):
+            model(dual)
+
+
+def test_sparse_weights_and_masks_from_inference_mode_work():
+    model, inputs = stack(checkpoint=True), example()
+    expected, narrow = model(**inputs), model.blocks[0].feed_forward[2]
+    with torch.inference_mode():
+        made = {name: inputs[name].clone() for name in ("mask", "times")}
+    model(**inputs | made).sum().backward()
+    narrow.weight = nn.Parameter(narrow.weight.detach().to_sparse_csr())
+    with torch.no_grad():
+        assert_close(model(**inputs), expected, 1e-5)

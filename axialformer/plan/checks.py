@@ -49,6 +49,22 @@ def check_clock(name: str, times: Tensor) -> None:
         raise TypeError(f"{name} must be float32, float64 or integer, got {times.dtype}")
 
 
+def returned(module: object, result: Tensor, given: Tensor, whole: bool = False) -> Tensor:
+    """Kernels trust their tables, so a module must keep the number of rows, or the ``whole`` shape."""
+    fits = isinstance(result, Tensor) and result.dim() == given.dim() and result.device == given.device
+    if not (fits and (result.shape == given.shape if whole else result.shape[0] == given.shape[0])):
+        got = (
+            f"{tuple(result.shape)} on {result.device}"
+            if isinstance(result, Tensor)
+            else type(result).__name__
+        )
+        raise ValueError(
+            f"{type(module).__name__} must return a result for each token that it got, in "
+            f"{tuple(given.shape)} on {given.device}, but returned {got}"
+        )
+    return result
+
+
 def check_shape(name: str, tensor: Tensor, device: torch.device, *shapes: Shape) -> None:
     """Accept any one of ``shapes``. An axis of size 1 broadcasts, unless it holds features."""
     if tensor.device != device:

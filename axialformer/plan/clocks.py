@@ -70,7 +70,7 @@ def edge(times: Tensor, sign: int, reach: float, key_dtype: torch.dtype) -> Tens
     whole = not (times.is_floating_point() or key_dtype.is_floating_point)
     if reach == math.inf:
         dtype = torch.int64 if whole else torch.float64
-        return torch.full_like(times, extremes(dtype)[sign > 0], dtype=dtype)
+        return torch.full_like(times, extremes(dtype)[1 if sign > 0 else 0], dtype=dtype)
     if whole:
         ticks = _ticks(reach)
         return (
@@ -130,31 +130,23 @@ def _ticks(reach: float) -> int:
     return int(reach) if reach == int(reach) else int(reach * (1 + 2**-50))  # 0.29 * 100 is 29
 
 
-def too_coarse(times: Tensor, real: Tensor | None, scales: Sequence[float], span: float = 0.0) -> Tensor:
-    """Where rounding could pass a tenth of one of the ``scales`` or, if a ``span`` is given, half a frame.
-
-    ``span`` is the least time that these frames must cover for a window's edge to fall among them.
-    """
+def too_coarse(times: Tensor, real: Tensor | None, scales: Sequence[float], frames: bool) -> Tensor:
+    """Where float32's slack could pass a tenth of one of the ``scales`` or, among ``frames``, half of one."""
     coarse = times.abs() > _EXACT_IN_FLOAT32
     for scale in scales:
         coarse = coarse | (_slack(times, scale, True) > scale / 10)
-    if span:
-        marked = times if real is None else times.where(real, math.nan)
-        gaps = marked - marked.index_select(
-            1, (torch.arange(times.shape[1], device=times.device) - 1).clamp(min=0)
-        )
-        gaps = gaps.where(gaps > 0, 0)
-        for scale in scales:
-            # The clip's largest slack passes half its median gap if it passes half of every other gap.
-            slack = _slack(times, scale, True)
-            most = (slack if real is None else slack.where(real, 0)).amax(1, keepdim=True)
-            close, counted = (
-                ((gaps > 0) & (gaps < 2 * most)).sum(1, keepdim=True),
-                (gaps > 0).sum(1, keepdim=True),
-            )
-            coarse = coarse | (
-                (2 * close >= counted) & (gaps.sum(1, keepdim=True) > span * scale) & (slack == most)
-            )
+    if not frames:
+        return coarse
+    marked = times if real is None else times.where(real, math.nan)
+    before = (torch.arange(times.shape[1], device=times.device) - 1).clamp(min=0)
+    gaps = marked - marked.index_select(1, before)
+    gaps = gaps.where(gaps > 0, 0)
+    span, counted = gaps.sum(1, keepdim=True), (gaps > 0).sum(1, keepdim=True)
+    for scale in (0.0, *scales):  # a reach adds its own slack only if its edge falls among the frames
+        slack = _slack(times, scale, True)
+        most = (slack if real is None else slack.where(real, 0)).amax(1, keepdim=True)
+        close = ((gaps > 0) & (gaps < 2 * most)).sum(1, keepdim=True)  # half of them, and so the median
+        coarse = coarse | ((2 * close >= counted) & (span > scale) & (slack == most))
     return coarse
 
 

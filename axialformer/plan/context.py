@@ -34,8 +34,9 @@ def prepared_context(plan: Plan, context_dim: int, reach: Reach | None, rotates:
         readable = readable if readable.dim() == 3 else readable.unsqueeze(2)
         used = readable.any(2)
         features = features.where(readable[..., None] if features.shape[2] != 1 else used[..., None, None], 0)
-    if plan.packing.mask is not None and torch.is_grad_enabled():
-        # An item whose readers are all absent must not put NaN in the projection's gradient.
+    restricted = plan.packing.mask is not None or reach is not None or plan.inputs.context_pairs is not None
+    if restricted and torch.is_grad_enabled():
+        # An item that nobody reads must not put NaN in the projection's gradient.
         sound = features.isfinite().all(3, keepdim=True)
         features = features.where(sound, 0)
     if plan.cache is not None or (rotates and times is not None and times.shape[0] != 1):

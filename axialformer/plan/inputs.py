@@ -37,6 +37,8 @@ class Inputs(NamedTuple):
         context, mask, key_mask, times, context_mask, context_times = self[:6]
         mask, key_mask = _mask("mask", mask, x, grid), _mask("key_mask", key_mask, x, grid)
         times = _clock("times", times, x, "time", time)
+        if isinstance(context, Tensor) and context.dtype == torch.bool:
+            raise TypeError("context must have a floating-point dtype, got torch.bool. Pass a mask as mask=")
         if context is not None:
             check_context(context, x, None)
             shared: Shape = {"batch": batch, "length": context.shape[1]}

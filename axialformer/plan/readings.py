@@ -1,6 +1,7 @@
 """From a call's masks, clocks and bias to what a layer's queries read."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,13 @@ class Reading(NamedTuple):
 def sorted_frames(plan: Plan, reach: Reach) -> Tensor:
     """The frames' times, checked for this window."""
     times = plan.inputs.times
+    counts_frames = times is None if plan.cache is None else plan.cache.counts_frames
+    if counts_frames and not torch.compiler.is_compiling() and any(each % 1 for each in reach.limits()):
+        warnings.warn(
+            f"Window(past={reach.past}, future={reach.future}) counts frames, because times is None. "
+            "If it is in seconds, pass times",
+            stacklevel=2,
+        )
     if times is None:
         return plan.frame_times()
     if plan.cache is not None and times is plan.cache.times:

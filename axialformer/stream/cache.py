@@ -164,4 +164,7 @@ class Memory:
 
     def keep(self) -> None:
         assert self._held is not None
-        self._cache.new.append(self._held._replace(ledger=self.ledger))
+        # Made afresh, since a graph in torch 2.11 cannot return what came from ``_replace``.
+        _, items, store, end = self._held
+        ledger = Ledger(*self.ledger) if self._cache.fixed else self.ledger
+        self._cache.new.append(Held(ledger, items, store, end))

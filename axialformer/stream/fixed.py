@@ -55,7 +55,7 @@ def _unflatten(tensors: Iterable[Any], context: Any) -> StreamState:
     if isinstance(context, StreamState):
         return context
     (model, settings), rest = context, iter(tensors)
-    latest, frames, started, broken = (next(rest) for _ in range(4))
+    latest, frames, started, broken, kinds = (next(rest) for _ in range(5))
     memories = []
     for size, rotated, owes in settings:
         items, times, rows, personal, numbers, seen = (next(rest) for _ in range(6))
@@ -63,7 +63,7 @@ def _unflatten(tensors: Iterable[Any], context: Any) -> StreamState:
             times, rows, personal, numbers, seen, size, rotated, owed=next(rest) if owes else None
         )
         memories.append(Held(ledger, items))
-    return StreamState(tuple(memories), latest, frames, started, model, broken)
+    return StreamState(tuple(memories), latest, frames, started, model, broken, kinds)
 
 
 def _with_keys(state: StreamState) -> tuple[list[tuple[Any, Any]], Any]:

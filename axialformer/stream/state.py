@@ -23,11 +23,12 @@ class StreamState:
     """
 
     _memories: tuple[Any, ...]  # for each part: a Held, or the state that its own step returned
-    _latest: Tensor  # (batch, length): the times of each clip's last few frames
+    _latest: Tensor  # (batch, length): the time of each clip's first frame, and of its last few
     _frames: Tensor | None  # (batch, 1): frames so far, if they may stand in for times
     _started: Tensor  # (batch, agents): the slot has had a token
     _model: tuple[object, ...]  # sizes and windows of the layers that made it
     _broken: Tensor | None = None  # (batch,), if the size is fixed: the clip gives NaN until it is reset
+    _kinds: Tensor | None = None  # (batch,), if the size is fixed: which kind of clock it has had, or 0
 
     def reset(self, *, clip: Index | None = None, agent: Index | None = None) -> "StreamState":
         """Forget the past of some clips or agent slots.
@@ -56,6 +57,7 @@ class StreamState:
             _frames=None if self._frames is None else self._frames.masked_fill(clips[:, None], 0),
             _started=self._started & ~slots,
             _broken=None if self._broken is None else self._broken & ~clips,
+            _kinds=None if self._kinds is None else self._kinds.masked_fill(clips, 0),
         )
 
     def select(self, clips: Index) -> "StreamState":
@@ -99,16 +101,16 @@ class StreamState:
             for each in self._memories
         ]
         return StreamState(
-            tuple(memories), self._latest, self._frames, self._started, self._model, self._broken
+            tuple(memories), self._latest, self._frames, self._started, self._model, self._broken, self._kinds
         )
 
     def tensors(self) -> list[Tensor]:
         """Return the tensors of a state of fixed size, in the order that an exported graph has them."""
-        if self._broken is None or self._frames is None:
+        if self._broken is None or self._frames is None or self._kinds is None:
             raise ValueError("only a state of fixed size has a list of tensors: start from empty_state")
         parts = [(held.items, *held.ledger[:5], held.ledger.owed) for held in self._memories]
         remembered = [tensor for part in parts for tensor in part if tensor is not None]
-        return [self._latest, self._frames, self._started, self._broken, *remembered]
+        return [self._latest, self._frames, self._started, self._broken, self._kinds, *remembered]
 
     @property
     def nbytes(self) -> int:

@@ -63,8 +63,8 @@ class Streaming(nn.Module):
 
     dim: Any
 
-    def _streamed(self) -> list[Streamed]:
-        """The parts that remember, in the order that they run."""
+    def _streamed(self, future: float = math.inf) -> list[Streamed]:
+        """The parts that remember, in the order that they run. ``future`` is as in ``Scope``."""
         raise NotImplementedError
 
     def empty_state(self, batch: int, agents: int, *, frames: int, context_length: int = 0) -> StreamState:
@@ -97,7 +97,15 @@ class Streaming(nn.Module):
             tuple(part.description() for part in parts),
             started.new_zeros((batch, 1), dtype=torch.int64),
         )
-        return StreamState(tuple(memories), latest, counted, started, model, started.new_zeros(batch))
+        return StreamState(
+            tuple(memories),
+            latest,
+            counted,
+            started,
+            model,
+            started.new_zeros(batch),
+            counted.new_zeros(batch),
+        )
 
     def _step(
         self, kind: Any, x: Tensor, state: StreamState | None, inputs: Inputs, names: dict[str, str]
@@ -131,7 +139,8 @@ class Streaming(nn.Module):
         time = x.shape[1]
         started = state._started | (time > 0 if inputs.mask is None else inputs.mask.any(1))
         frames = None if state._frames is None else state._frames + time
-        following = StreamState(tuple(cache.new), latest, frames, started, state._model, cache.broken)
+        kinds = None if state._kinds is None else torch.full_like(state._kinds, _kind(inputs))
+        following = StreamState(tuple(cache.new), latest, frames, started, state._model, cache.broken, kinds)
         return y, following.detach() if records and not self.training else following
 
 
@@ -140,6 +149,8 @@ def _continued(
 ) -> StreamState:
     """Return the state, if this step can follow it, or else a first one, with no memories."""
     (batch, _, agents, _), now = x.shape, None if inputs.times is None else inputs.times.dtype
+    if is_exporting() and (state is None or getattr(state, "_broken", None) is None):
+        raise ValueError("step exports only with a state of fixed size: start from empty_state(...)")
     if state is None:
         latest = x.new_full((batch, 1), extremes(now or torch.int64)[0], dtype=now or torch.int64)
         started = x.new_zeros((batch, agents), dtype=torch.bool)
@@ -151,7 +162,8 @@ def _continued(
     if (batch, agents) != state._started.shape:
         raise ValueError(
             f"x must have batch={len(state._started)} and agents={state._started.shape[1]}, like the stream "
-            f"so far, got batch={batch} and agents={agents}. Keep a slot for each agent, and mask empty ones"
+            f"so far, got batch={batch} and agents={agents}. Keep a slot for each agent, and mask empty "
+            "ones. To change the clips, use state.select"
         )
     if state._latest.device != x.device:
         raise ValueError(f"state must be on {x.device}, like x, got {state._latest.device}: use state.to")
@@ -189,13 +201,29 @@ def _opened(x: Tensor, inputs: Inputs, state: StreamState, scales: list[float]) 
         "times must be later than the last step's {last} in clip {clip}, got {got}. "
         "If the clock restarted, use state.reset(clip={clip})",
     )
-    latest = torch.cat((latest, clock), 1)
+    # The first column keeps the clip's first time, for its span.
+    latest, lowest = torch.cat((latest, clock), 1), extremes(clock.dtype)[0]
+    first = latest.where(latest != lowest, latest.amax(1, keepdim=True)).amin(1, keepdim=True)
     if times.dtype == torch.float32 and time:
-        coarse = too_coarse(latest, latest != extremes(latest.dtype)[0], scales, 1e-30)
+        coarse = too_coarse(latest.maximum(first), None, scales, True)
         refuse(coarse[:, -time:], "times is {got} in clip {clip}: " + COARSE)
-    if fixed and not times.is_floating_point():
+    latest = torch.cat((first, latest[:, 1 - _RECENT :]), 1)
+    if not fixed:
+        return cache, latest
+    if not times.is_floating_point():
         refuse(
             times.abs() > EXACT,
             "times must be within 2**53 for a state of fixed size, got {got}: subtract an origin",
         )
-    return cache, latest[:, -_RECENT:].double().contiguous() if fixed else latest[:, -_RECENT:]
+    if state._kinds is not None:
+        changed = (state._kinds != 0) & (state._kinds != _kind(inputs))
+        cache.refuse(
+            changed, lambda clip: f"times must be given, or not, in the same dtype as before in clip {clip}"
+        )
+    return cache, latest.double()
+
+
+def _kind(inputs: Inputs) -> int:
+    return 1 + [None, torch.int64, torch.float32, torch.float64].index(
+        None if inputs.times is None else inputs.times.dtype
+    )

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 import axialformer as af
 from axialformer.plan.clocks import Reach, frame_clock, spans
 from tests.support.cases import ROTARY, assert_close, cases
+from tests.support.streams import streamed
 
 
 def counting_sdpa():
@@ -169,6 +171,13 @@ def test_clips_with_events_at_different_rates_stay_linear():
     assert 0 < logits(6000) < 4.8 * logits(1500)
 
 
+def test_a_window_in_seconds_without_times_is_warned_of():
+    layer, x = af.TemporalAttention(8, 2, window=af.Window(0.5, 0)), torch.ones(1, 3, 2, 8)
+    for run in (layer, partial(layer.step, state=None)):
+        with pytest.warns(UserWarning, match="counts frames, because times is None"):
+            run(x)
+
+
 def every_way(model):
     """Eagerly, as a stream, and compiled."""
     torch.compiler.reset()
@@ -227,3 +236,20 @@ def test_an_exported_graph_gives_nan_for_a_clock_that_would_be_refused(timed, st
     assert exported(x, times=times + start).isnan().all()
     with pytest.raises(ValueError, match=r"coarse|finite"):
         layer(x, times=times + start)
+
+
+@pytest.mark.parametrize(
+    ("window", "start", "frames", "refused"),
+    [
+        (af.CAUSAL, 1e6, 20, True),
+        (af.Window(2, 0), 200_000, 10, True),
+        (af.Window(2, 0), 86_000, 80, False),
+        (af.Window(10_000, 0), 0, 40, False),
+    ],
+)
+def test_one_pass_and_a_stream_refuse_the_same_clocks(window, start, frames, refused):
+    layer, x = af.TemporalAttention(8, 2, window=window).eval(), torch.randn(1, frames, 2, 8)
+    times = start + torch.arange(frames, dtype=torch.float64) / 25
+    for run in (layer, partial(streamed, layer, [4] * math.ceil(frames / 4), False)):
+        with pytest.raises(ValueError, match="too coarse") if refused else nullcontext():
+            assert_close(run(x, times=times.float()), layer(x, times=times), 1e-5)

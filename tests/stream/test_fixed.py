@@ -153,5 +153,9 @@ def test_what_a_state_of_fixed_size_cannot_hold_is_refused():
         model.step(x, state, torch.randn(2, 1, 3, 4), context_times=torch.tensor([0]))
     with pytest.raises(ValueError, match=r"within 2\*\*53"):
         model.step(x, state, times=torch.tensor([1_700_000_000 * 10**9]))
+    with pytest.raises(ValueError, match="in the same dtype as before"):
+        model.step(x, model.step(x, state, times=torch.tensor([0.5]))[1])
+    with pytest.raises(ValueError, match="exports only with a state of fixed size"):
+        torch.export.export(Live(), (*next(frames(1)), None))
     with pytest.raises(ValueError, match="frames must be a positive integer"):
         model.empty_state(2, 3, frames=0)

@@ -27,6 +27,8 @@ def refusals(query: Tensor) -> list[str]:
         reasons.append(f"it takes float32, bfloat16 or float16, got {query.dtype}")
     if is_blind(query) or not (torch.compiler.is_compiling() or is_ordinary(query)):
         reasons.append("it needs ordinary tensors, so it cannot be exported, traced or run under torch.func")
+    if torch.autograd.forward_ad._current_level >= 0:
+        reasons.append("it has no forward-mode derivative")
     return reasons
 
 

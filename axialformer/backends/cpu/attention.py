@@ -122,6 +122,9 @@ def _open_head(job: Any, room: Any, head: int, start: int, count: int, low: int,
 def _score(job: Any, room: Any, head: int, lanes: int, low: int, high: int) -> None:
     key, scores = room.key + low * job.key_row + head * job.key_head, room.scores
     multiply(scores, PANEL, key, job.key_row, 1, room.queries, PANEL, 0, 0, high - low, lanes, job.head_size)
+    for index in range(low, high if room.spoils else low):
+        for at in range(scores + (index - low) * PANEL, scores + (index - low) * PANEL + lanes, LANES):
+            store(at, load(at) + read(room.spoiled + index * job.heads + head))
     if job.bias.at:
         biases, lowest = room.bias + low * PANEL, splat(LOWEST)
         for row in range(0, (high - low) * PANEL, PANEL):

@@ -37,12 +37,12 @@ class Room(Structure):
         # For each row of a task.
         "rows sequences positions normed projected mixed update projected_grad mixed_grad "
         # For each key of a sequence.
-        "key_rows key_positions keys keys_grad bias "
+        "key_rows key_positions keys keys_grad bias spoiled "
         # For a tile of queries, which lie along the lanes.
         "queries gradients scores scores_grad first end peak total decay baseline draws "
         "column_draws ones few "
         # Not buffers: the sequence at hand, and this thread's copy of each gradient that threads share.
-        "batch group key key_grad key_count hides latest_first earliest_end part sums"
+        "batch group key key_grad key_count hides spoils latest_first earliest_end part sums"
     )
 
 

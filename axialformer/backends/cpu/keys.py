@@ -58,20 +58,22 @@ def _gather_keys(job: Any, room: Any, start: int, count: int) -> None:
 
 
 @kernel
-def _disarm_values(job: Any, room: Any) -> None:
-    """A weight of 0 does not hide NaN. So move it from the value to the key, which a mask does hide."""
-    size = job.head_size
+def _disarm(job: Any, room: Any) -> None:
+    """A weight of 0 does not hide NaN, so move it from the keys and values to the scores."""
+    size, heads = 2 * job.head_size, job.heads
     for index in range(room.key_count):
-        values, poison = room.key + index * job.key_row + size, splat(0)
-        for head in range(job.heads):
+        row, poison = room.key + index * job.key_row, splat(0)
+        for head in range(heads):
+            write(room.spoiled + index * heads + head, 0)
             for column in range(0, size, LANES):
-                poison += load_some(values + head * job.key_head + column, size - column) * 0.0
+                poison += load_some(row + head * job.key_head + column, size - column) * 0.0
         if summed(poison) != 0:
-            for head in range(job.heads):
-                for value in range(values + head * job.key_head, values + head * job.key_head + size):
-                    if not math.isfinite(read(value)):
-                        write(value, 0)
-                        write(value - size, math.nan)
+            room.spoils = 1
+            for head in range(heads):
+                for at in range(row + head * job.key_head, row + head * job.key_head + size):
+                    if not math.isfinite(read(at)):
+                        write(at, 0)
+                        write(room.spoiled + index * heads + head, math.nan)
 
 
 @kernel
@@ -80,7 +82,8 @@ def open_sequence(job: Any, room: Any, start: int, stop: int) -> int:
     sequence, count = entry(room.sequences, start), 1
     while start + count < stop and entry(room.sequences, start + count) == sequence:
         count += 1
-    room.batch, room.group, room.hides = sequence // job.groups, sequence % job.groups, 0
+    room.batch, room.group = sequence // job.groups, sequence % job.groups
+    room.hides = room.spoils = 0
     return count
 
 
@@ -91,4 +94,4 @@ def find_keys(job: Any, room: Any, start: int, count: int) -> None:
     else:
         _gather_keys(job, room, start, count)
     if room.hides or job.first.at or job.bias.at:
-        _disarm_values(job, room)
+        _disarm(job, room)

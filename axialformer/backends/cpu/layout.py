@@ -124,6 +124,7 @@ def _room(job: Job, given: Sizes, backwards: bool, rows: int) -> tuple[Room, int
     }
     sizes |= {"update": min(rows, TASK_ROWS) * job.normed_row, "column_draws": job.width}
     sizes |= {"keys": (core == CROSS) * keys * job.key_row, "bias": given.biased * keys * PANEL}
+    sizes["spoiled"] = keys * job.heads
     if backwards:
         sizes |= {f"{name}_grad": sizes[name] for name in ("projected", "mixed", "keys")}
     same = {} if given.projected else {"projected": "normed"}

@@ -39,10 +39,14 @@ def _empty_grads(gradient: Tensor, features_need: bool, bias_needs: bool, *argum
     call = PairCall(*arguments)
     (_, heads, size), pairs = call.query.shape, call.keys.shape[0]
     pair_dim = 0 if call.features is None else call.features.shape[1]
-    shapes = [call.query.shape, (call.key.shape[0], heads, 2, size), (pairs * features_need, pair_dim)]
+    shapes = [
+        call.query.shape,
+        (call.key.shape[0], heads, 2, size),
+        (pairs if features_need else 0, pair_dim),
+    ]
     return [
         gradient.new_empty(shape)
-        for shape in (*shapes, (heads, 2, size, pair_dim), (pairs * bias_needs, heads))
+        for shape in (*shapes, (heads, 2, size, pair_dim), (pairs if bias_needs else 0, heads))
     ]
 
 
