@@ -13,7 +13,16 @@ from matplotlib.image import imread
 import axialformer
 from examples import pedestrians
 from examples.pedestrians.__main__ import main
-from examples.pedestrians.data import FILES, SCENES, cut_clips, read_folder, read_recording, split
+from examples.pedestrians.data import (
+    FILES,
+    SCENES,
+    VALIDATION,
+    Clip,
+    cut_clips,
+    read_folder,
+    read_recording,
+    split,
+)
 from examples.pedestrians.model import Forecaster, constant_velocity
 from examples.pedestrians.training import score, train
 from tests.support.cases import assert_close
@@ -54,46 +63,60 @@ def test_errors_count_each_pedestrian_who_stays_for_twenty_steps(tmp_path):
     assert score(constant_velocity, clips).tolist() == pytest.approx([6.5 / 3, 12 / 3])
 
 
-@pytest.mark.parametrize("validate", [False, True])
-@pytest.mark.parametrize("scene", SCENES)
-def test_training_shares_no_frame_with_what_is_scored(scene, validate):
-    def frames(groups):
-        return {(name, start + step) for group in groups for name, start in group for step in range(20)}
+def test_the_least_ade_and_fde_are_taken_apart_for_each_person_and_without_the_single_forecast():
+    guesses = torch.zeros(2, 3, 12, dtype=torch.complex64)
+    guesses[0, 1, -1], guesses[0, 2] = 12, 2  # ADE 1 with FDE 12, and ADE 2 with FDE 2
+    guesses[1, 1], guesses[1, 2] = 9, 4j
+    clip = Clip(torch.zeros(20, 2, dtype=torch.complex64), torch.ones(20, 2, dtype=torch.bool))
+    assert score(lambda *_: guesses, [clip]).tolist() == pytest.approx([0, 0, (1 + 4) / 2, (2 + 4) / 2])
 
-    recordings = {name: [(name, start) for start in range(50)] for name in FILES}
-    training, scored = map(frames, split(recordings, scene, validate))
-    others = set(FILES) - set(SCENES[scene])
-    assert not training & scored
-    assert {name for name, _ in training} == others
-    assert {name for name, _ in scored} == (others if validate else set(SCENES[scene]))
+
+@pytest.mark.parametrize("files", [*SCENES.values(), VALIDATION])
+def test_training_shares_no_file_with_what_is_scored(files):
+    training, scored = split({name: [name] for name in FILES}, files)
+    assert scored == files
+    assert sorted(name for (name,) in training) == sorted(set(FILES) - set(files))
+
+
+def test_validation_scores_no_test_scene():
+    assert not set(VALIDATION) & {name for names in SCENES.values() for name in names}
+
+
+def forecast_all(model, positions, mask):
+    """(time, agents, 21, 12), for one clip."""
+    return model(positions[None], mask[None], torch.ones_like(mask[None])).unflatten(0, mask.shape)
 
 
 def test_a_forecast_reads_neighbours_but_not_the_future_or_the_padding():
-    model = Forecaster(lags=3)
-    torch.nn.init.normal_(model.head.weight)
-    positions, mask = torch.randn(1, 8, 4, dtype=torch.complex64), torch.ones(1, 8, 4, dtype=torch.bool)
-    mask[:, :, 3] = False
-    forecasts = model(positions.where(mask, torch.nan), mask)
-    assert_close(model(positions[:, :5, :3], mask[:, :5, :3]), forecasts[:, :5, :3], 1e-4)
-    assert (model(positions[..., :1], mask[..., :1]) - forecasts[:, :, :1]).abs().max() > 0.1
+    torch.manual_seed(0)
+    model = Forecaster()
+    positions, mask = torch.randn(8, 4, dtype=torch.complex64), torch.ones(8, 4, dtype=torch.bool)
+    mask[:, 3] = mask[:2, 2] = False
+    forecasts = forecast_all(model, positions.where(mask, torch.nan), mask)
+    assert forecasts.shape == (8, 4, 21, 12)
+    seen = mask[:5, :3]
+    assert_close(forecast_all(model, positions[:5, :3], seen)[seen], forecasts[:5, :3][seen], 1e-4)
+    assert (forecast_all(model, positions[:, :1], mask[:, :1]) - forecasts[:, :1]).abs().max() > 0.01
 
 
 def test_training_learns_that_people_slow_down(folder):
-    training, (test,) = split(read_folder(folder), "eth", validate=False)
-    model = Forecaster(lags=3, dim=16, depth=1)
+    training, test = split(read_folder(folder), SCENES["eth"])
+    torch.manual_seed(0)
+    model = Forecaster(dim=16, depth=1)
     train(model, training, steps=60, jitter=0.01, seed=0)
-    assert score(model, test)[0] < 0.5 * score(constant_velocity, test)[0]
+    single, _, best, _ = score(model, test)
+    assert max(single, best) < 0.5 * score(constant_velocity, test)[0]
 
 
 @pytest.mark.parametrize("validate", [False, True])
 def test_the_command_prints_a_table_and_draws_the_test_scenes(folder, validate, capsys):
     main([str(folder), "--steps", "1", "--out", str(folder / "out"), *["--validate"] * validate])
-    rows = re.findall(r"^(\w+) +(\S+) / \S+ +\S+ / \S+$", capsys.readouterr().out, re.MULTILINE)
-    assert [name for name, _ in rows] == [*SCENES, "mean"]
-    assert float(rows[-1][1]) == pytest.approx(sum(float(ade) for _, ade in rows[:-1]) / 5, abs=1e-3)
+    rows = re.findall(r"^(\w+) +(\S+) / \S+(?: +\S+ / \S+){2}$", capsys.readouterr().out, re.MULTILINE)
+    assert [name for name, _ in rows] == (["validation"] if validate else [*SCENES, "mean"])
     if validate:
         assert not list((folder / "out").iterdir())
     else:
+        assert float(rows[-1][1]) == pytest.approx(sum(float(ade) for _, ade in rows[:-1]) / 5, abs=1e-3)
         assert imread(folder / "out" / "pedestrians.png")[..., :3].std() > 0.05
 
 

@@ -19,7 +19,8 @@ SCENES = {
     "zara1": ["crowds_zara01.txt"],
     "zara2": ["crowds_zara02.txt"],
 }
-FILES = [*(name for names in SCENES.values() for name in names), "crowds_zara03.txt", "uni_examples.txt"]
+VALIDATION = ["crowds_zara03.txt", "uni_examples.txt"]  # in no test scene
+FILES = [*(name for names in SCENES.values() for name in names), *VALIDATION]
 
 
 class Clip(NamedTuple):
@@ -77,18 +78,7 @@ def read_folder(folder: Path) -> dict[str, list[Clip]]:
     return recordings
 
 
-def split(
-    recordings: dict[str, list[Clip]], scene: str, validate: bool
-) -> tuple[list[list[Clip]], list[list[Clip]]]:
-    """Return groups of clips to train on and to score. To validate, the scene is in neither."""
-    others = [clips for name, clips in recordings.items() if name not in SCENES[scene]]
-    if not validate:
-        return others, [[clip for name in SCENES[scene] for clip in recordings[name]]]
-    training, held_back = [], []
-    for clips in others:
-        cut = len(clips) * 4 // 5
-        if cut < OBSERVED + PREDICTED:
-            raise ValueError(f"a recording of {len(clips)} clips is too short to hold some back")
-        training.append(clips[: cut - (OBSERVED + PREDICTED - 1)])  # so that the two share no frame
-        held_back.append(clips[cut:])
-    return training, held_back
+def split(recordings: dict[str, list[Clip]], scored: list[str]) -> tuple[list[list[Clip]], list[Clip]]:
+    """Return the clips of each other file, to train on, and the clips to score."""
+    others = [clips for name, clips in recordings.items() if name not in scored]
+    return others, [clip for name in scored for clip in recordings[name]]

@@ -1,75 +1,83 @@
-"""Forecasters: from (batch, time, agents) complex positions to the twelve that follow each of them."""
+"""Forecasters: from (batch, time, agents) complex positions to the twelve that follow the wanted ones."""
 
 import torch
 from torch import Tensor, nn
 
-from axialformer import CAUSAL, AxialTransformer, RotaryTime
+from axialformer import CAUSAL, AxialBlock, AxialStack, Pairs, RotaryTime, SpatialAttention, TemporalAttention
 
-from .data import PREDICTED
+from .data import OBSERVED, PREDICTED
 
-# How far each kind of neighbour may be, in metres and in metres a step: companions, the flow, and obstacles.
-NEIGHBOURHOODS = ((1.5, 0.15), (4.0, 0.3), (1.5, 2.0))
-
-
-def _earlier(values: Tensor, steps: int) -> Tensor:
-    return torch.cat((torch.zeros_like(values[:, :steps]), values[:, :-steps]), 1) if steps else values
+MODES = 20  # forecasts for each person, besides the single one
+NEIGHBOURS = 8  # the nearest people that each one reads, themselves included
+LAGS = OBSERVED - 1
 
 
-def _last_step(positions: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the step that led to each position, or 0, and whether it is known."""
-    known = mask & _earlier(mask, 1)
-    return (positions - _earlier(positions, 1)).where(known, 0), known
+def _recent_steps(positions: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the steps that led to each position, latest first and 0 if unknown, and which are known."""
+    positions, mask = (
+        nn.functional.pad(each, (0, 0, LAGS, 0)).unfold(1, LAGS + 1, 1).flip(-1) for each in (positions, mask)
+    )
+    known = mask[..., :-1] & mask[..., 1:]
+    return -positions.diff().where(known, 0), known
 
 
-def _surroundings(positions: Tensor, step: Tensor, known: Tensor, gaps: Tensor) -> Tensor:
-    """Weighted means of where the others are and how they move, relative to each pedestrian."""
-    others = known[..., None, :] & ~torch.eye(known.shape[-1], dtype=torch.bool, device=known.device)
-    weights = (-(gaps / gaps.new_tensor(NEIGHBOURHOODS)[:, None, None, None, None]).square().sum(-1)).exp()
-    weights = weights * others / ((weights * others).sum(-1, keepdim=True) + 0.3)
-    states = torch.stack((positions, 5 * step), -1)
-    means = weights.to(states.dtype) @ states - weights.sum(-1, keepdim=True) * states
-    return means.movedim(0, -1).flatten(-2)
+def _describe(vectors: Tensor) -> Tensor:
+    """Coordinates, and log lengths, which tell a millimetre from a centimetre."""
+    return torch.cat((vectors.real, vectors.imag, (vectors.abs() + 0.02).log() / 2), -1)
 
 
-def constant_velocity(positions: Tensor, mask: Tensor) -> Tensor:
-    step, _ = _last_step(positions, mask)
-    return positions[..., None] + step[..., None] * torch.arange(1, PREDICTED + 1)
+def _relative_poses(positions: Tensor, step: Tensor, heading: Tensor, mask: Tensor) -> tuple[Pairs, Tensor]:
+    """Return pairs of neighbours, and the other's place, velocity and heading as the reader sees them."""
+    pairs = Pairs.near(torch.view_as_real(positions), k=NEIGHBOURS, mask=mask)
+    reader, read = (pairs.batch, pairs.time, pairs.agent), (pairs.batch, pairs.time, pairs.other)
+    state = torch.stack((positions / 2, 5 * step), -1)
+    pose = torch.cat((state[read] - state[reader], heading[read][:, None]), -1)
+    return pairs, _describe(pose * heading[reader].conj()[:, None])
+
+
+def _mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+
+
+def constant_velocity(positions: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
+    step = _recent_steps(positions, mask)[0][wanted][:, :1]
+    return (positions[wanted][:, None] + step * torch.arange(1, PREDICTED + 1))[:, None]
 
 
 class Forecaster(nn.Module):
-    """A causal STT that corrects constant velocity. Each token starts with its last ``lags`` steps."""
+    """A causal STT that corrects constant velocity. It sees and answers in each person's own frame."""
 
-    def __init__(self, lags: int, dim: int = 48, heads: int = 4, depth: int = 2) -> None:
+    def __init__(self, dim: int = 64, heads: int = 4, depth: int = 1, pair_dim: int = 16) -> None:
         super().__init__()
-        self.lags = lags
-        features = 3 * lags + 2 + 4 * len(NEIGHBOURHOODS)
-        self.embed = nn.Sequential(nn.Linear(features, 2 * dim), nn.GELU(), nn.Linear(2 * dim, dim))
+        self.embed = _mlp(4 * LAGS, 2 * dim, dim)
+        self.embed_pair = nn.Sequential(nn.Linear(9, pair_dim), nn.ReLU())
         rotary = RotaryTime(min_period=4, max_period=64)  # in steps
-        self.stt = AxialTransformer(dim, heads, depth, ff_dim=2 * dim, window=CAUSAL, rotary=rotary)
-        # How fast each head's attention fades with a gap in position, and with one in velocity.
-        self.log_slopes = nn.Parameter(torch.linspace(-1, 1, heads)[:, None] + torch.tensor([0.0, 1.5]))
-        self.head = nn.Linear(dim, PREDICTED * 4)
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)
+        blocks = [
+            AxialBlock(
+                dim,
+                temporal=TemporalAttention(dim, heads, window=CAUSAL, rotary=rotary),
+                spatial=SpatialAttention(dim, heads, pair_dim=pair_dim),
+                feed_forward=_mlp(dim, 2 * dim, dim),
+            )
+            for _ in range(depth)
+        ]
+        self.stt = AxialStack(blocks, norm=nn.LayerNorm(dim))
+        self.single = _mlp(dim, dim, 2 * PREDICTED)
+        self.modes = _mlp(dim, 2 * dim, 2 * MODES * PREDICTED)
 
-    def forward(self, positions: Tensor, mask: Tensor) -> Tensor:
-        positions = positions.where(mask, 0)
-        step, known = _last_step(positions, mask)
-        heading = step.sgn()[..., None]
-        gaps = torch.stack([(each[..., None] - each[..., None, :]).abs() for each in (positions, step)], -1)
+    def forward(self, positions: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
+        """Return (wanted, 21, 12) positions: the single forecast, and then the twenty."""
+        steps, known = _recent_steps(positions, mask)
+        step = steps[..., :1]
+        heading = step.sgn().where(step != 0, 1)
+        changes = steps.diff() * known[..., 1:]
+        own = _describe(torch.cat((2 * step, 10 * changes), -1) * heading.conj())
+        pairs, poses = _relative_poses(positions, step[..., 0], heading[..., 0], mask)
+        pairs = pairs.with_features(self.embed_pair(poses))
+        tokens = self.stt(self.embed(torch.cat((own, known), -1)), mask=mask, spatial_pairs=pairs)[wanted]
 
-        # Seen along its own heading, a walk looks the same in every scene. Neighbours share the map's axes.
-        recent = torch.stack([_earlier(step, lag) for lag in range(self.lags)], -1)
-        recent_known = torch.stack([_earlier(known, lag) for lag in range(self.lags)], -1)
-        changes = (recent[..., 1:] - step[..., None]) * recent_known[..., 1:]
-        around = _surroundings(positions, step, known, gaps)
-        own = torch.cat((2 * step[..., None], 10 * changes, around), -1) * heading.conj()
-        vectors = torch.view_as_real(torch.cat((own, 2 * step[..., None]), -1))
-        tokens = self.embed(torch.cat((vectors.flatten(-2), recent_known), -1))
-
-        pair_bias = -(gaps @ self.log_slopes.exp().T).movedim(-1, 2)
-        output = self.head(self.stt(tokens, mask=mask, pair_bias=pair_bias))
-
-        along_heading, on_map = torch.view_as_complex(output.unflatten(-1, (2, PREDICTED, 2))).unbind(-2)
-        corrections = (along_heading * heading + on_map) / 10
-        return constant_velocity(positions, mask) + corrections.cumsum(-1)
+        output = torch.cat((self.single(tokens), self.modes(tokens)), 1)
+        corrections = torch.view_as_complex(output.view(-1, 1 + MODES, PREDICTED, 2))
+        # The faster the walk and the later the step, the larger the unit.
+        unit = (heading * (step.abs() + 0.2))[wanted] * torch.arange(1, PREDICTED + 1) / 2
+        return constant_velocity(positions, mask, wanted) + corrections * unit[:, None]

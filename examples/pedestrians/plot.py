@@ -9,15 +9,16 @@ from matplotlib.lines import Line2D
 from torch import Tensor
 
 from .data import OBSERVED, Clip
-from .model import constant_velocity
 from .training import Forecast, predict, score
 
+FANS = 3  # all 20 forecasts are drawn for this many people: those who go furthest
 STYLES: dict[str, dict] = {
     "other people": {"color": "0.8", "linewidth": 1.5},
     "observed, 8 steps": {"color": "0.45", "linewidth": 2.5},
-    "true, 12 steps": {"color": "black", "linewidth": 1.2},
-    "constant velocity": {"color": "#e69f00", "linewidth": 1.4, "linestyle": "--", "zorder": 2.5},
-    "causal STT": {"color": "#0072b2", "linewidth": 1.8},
+    "true, 12 steps": {"color": "black", "linewidth": 1.4, "zorder": 2.8},
+    "single forecast": {"color": "#d55e00", "linewidth": 1.6, "linestyle": "--", "zorder": 2.5},
+    "20 forecasts": {"color": "#56b4e9", "linewidth": 0.7, "alpha": 0.45, "zorder": 1.5},
+    "best of the 20": {"color": "#0072b2", "linewidth": 2},
 }
 
 
@@ -45,18 +46,18 @@ def _draw_clip(axes: Axes, scene: str, model: Forecast, clip: Clip) -> None:
 
     stays = clip.mask.all(0)
     observed = clip.positions.where(clip.mask, complex("nan"))[:OBSERVED].T
-    forecast, truth = predict(model, [clip])
+    forecasts, truth = predict(model, [clip])
     lines(observed[~stays], "other people")
     lines(observed[stays], "observed, 8 steps")
-    now, straight = observed[stays, -1:], predict(constant_velocity, [clip])[0]
-    for label, future in {
-        "true, 12 steps": truth,
-        "constant velocity": straight,
-        "causal STT": forecast,
-    }.items():
+    now, modes = observed[stays, -1:], forecasts[:, 1:]
+    best = modes[torch.arange(len(modes)), (modes - truth[:, None]).abs().mean(-1).argmin(1)]
+    futures = {"true, 12 steps": truth, "single forecast": forecasts[:, 0], "best of the 20": best}
+    for label, future in futures.items():
         lines(torch.cat((now, future), 1), label)
+    for person in (truth[:, -1] - now[:, 0]).abs().argsort()[-FANS:]:
+        lines(torch.cat((now[person].expand(modes.shape[1], 1), modes[person]), 1), "20 forecasts")
     axes.scatter(now.real, now.imag, 14, "black", zorder=3)
-    ours, baseline = (score(each, [clip])[0] for each in (model, constant_velocity))
-    axes.set_title(f"{scene}: ADE {ours:.2f}, constant velocity {baseline:.2f}", fontsize=10)
+    single, _, least, _ = score(model, [clip])
+    axes.set_title(f"{scene}: ADE {single:.2f}, best of 20 {least:.2f}", fontsize=10)
     axes.locator_params(nbins=5, integer=True)
     axes.set_aspect("equal", adjustable="datalim")
