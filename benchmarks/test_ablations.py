@@ -1,5 +1,6 @@
 """Our stack against itself: with tokens absent, and with its fast routes turned off."""
 
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -111,18 +112,23 @@ def _tiny():
     return build("tiny", False)
 
 
+def _large():
+    """Over 32 MB, glibc maps every new tensor afresh. Below that it depends on the process's past."""
+    return contender("ours", *module_and_inputs("stack", replace(SHAPES["soccer"], batch=12)), False)
+
+
 def _live():
     return test_real_time.stream(5)
 
 
 def _trunk():
-    return test_pairs.build(test_pairs.Case(1), "ours", False)
+    return test_pairs.build(test_pairs.Case(1), "ours", True)
 
 
 # Each smaller route: what it is, a stack that takes it, and what to replace so that it does not.
 SHORT_CUTS = {
-    "rows written in place, soccer": (
-        partial(build, "soccer", False),
+    "rows written in place, soccer at batch 12": (
+        _large,
         "axialformer.backends.cpu.ops.run",
         lambda call, spent=False, run=ops.run: run(call),
     ),
@@ -137,7 +143,11 @@ SHORT_CUTS = {
         "axialformer.stream.cache.Memory.reserve",
         lambda *_: None,
     ),
-    "our products for a lone projection, driving trunk": (_trunk, "axialformer.attention.projected", _called),
+    "our products for a lone projection, driving trunk, training": (
+        _trunk,
+        "axialformer.attention.projected",
+        _called,
+    ),
     "sequences trimmed for `sdpa`, three quarters absent": (
         partial(build, "soccer, three quarters absent", False, backend="sdpa"),
         "axialformer.backends.stock.trim",
