@@ -5,9 +5,11 @@ from functools import partial
 from unittest.mock import patch
 
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn
 
+import axialformer as af
 from axialformer.backends.cpu import ops
 from benchmarks import test_pairs, test_real_time
 from benchmarks.contenders import contender
@@ -121,6 +123,17 @@ def _live():
     return test_real_time.stream(5)
 
 
+def _wide_live():
+    model, frame = af.AxialTransformer(256, 8, 4, window=af.Window(50, 0)).eval(), torch.randn(1, 1, 23, 256)
+    _, state = model.step(frame.expand(-1, 51, -1, -1), None)
+
+    def step():
+        nonlocal state
+        _, state = model.step(frame, state)
+
+    return step
+
+
 def _trunk():
     return test_pairs.build(test_pairs.Case(1), "ours", True)
 
@@ -133,6 +146,11 @@ SHORT_CUTS = {
         lambda call, spent=False, run=ops.run: run(call),
     ),
     "weights read unpacked for few rows, tiny": (_tiny, "axialformer.backends.cpu.layout._FEW_ROWS", 0),
+    "weights read unpacked for few rows, step at dim 256": (
+        _wide_live,
+        "axialformer.backends.cpu.layout._FEW_ROWS",
+        0,
+    ),
     "a kernel for one query, step": (
         _live,
         "axialformer.backends.cpu.launch._takes_lone_queries",
