@@ -70,6 +70,10 @@ class Plan:
         widened = self.fuses and self.x.itemsize < 4 and tokens.dtype is torch.float32
         return tokens.to(self.x.dtype) if widened else tokens
 
+    def counts_frames(self) -> bool:
+        """Whether the caller gave no times. In a step, the inputs then hold frames since the start."""
+        return self.inputs.times is None if self.cache is None else self.cache.counts_frames
+
     def frames_exist(self) -> Tensor | None:
         mask = self.packing.mask
         return None if mask is None else self.once("frames exist", torch.any, mask, 2)

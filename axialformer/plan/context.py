@@ -88,8 +88,7 @@ def _times(plan: Plan, length: int) -> Tensor:
             "that limits the future. For a context with no times, such as a map, pass "
             "context_window=Window() to a stack or window=Window() to a layer"
         )
-    counts_frames = plan.inputs.times is None if plan.cache is None else plan.cache.counts_frames
-    if counts_frames and times.is_floating_point() and length != 0:
+    if plan.counts_frames() and times.is_floating_point() and length != 0:
         raise ValueError(
             f"times is needed beside context_times in {times.dtype}, got None: a frame's time would be its "
             "index. If context_times are frame indices, pass them as integers"

@@ -7,6 +7,11 @@ from torch import Tensor
 GAP = -1
 
 
+def broadcast_strides(tensor: Tensor) -> list[int]:
+    """For a kernel: 0 along each axis of size 1."""
+    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
 class Sequences(NamedTuple):
     """Rows of a matrix, arranged as ``(batch, group)`` sequences of one length.
 

@@ -26,8 +26,11 @@ class Reading(NamedTuple):
 def sorted_frames(plan: Plan, reach: Reach) -> Tensor:
     """The frames' times, checked for this window."""
     times = plan.inputs.times
-    counts_frames = times is None if plan.cache is None else plan.cache.counts_frames
-    if counts_frames and not torch.compiler.is_compiling() and any(each % 1 for each in reach.limits()):
+    if (
+        plan.counts_frames()
+        and not torch.compiler.is_compiling()
+        and any(each % 1 for each in reach.limits())
+    ):
         warnings.warn(
             f"Window(past={reach.past}, future={reach.future}) counts frames, because times is None. "
             "If it is in seconds, pass times",

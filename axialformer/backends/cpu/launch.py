@@ -8,11 +8,12 @@ from torch import Tensor
 from axialformer.backends.cpu import threads
 from axialformer.backends.cpu.job import ADD_UP, CROSS, RUN, SELF, Job
 from axialformer.backends.cpu.layout import Sizes, Sums, blank_job
-from axialformer.backends.cpu.memory import Holder, address, strides
+from axialformer.backends.cpu.memory import Holder, address
 from axialformer.backends.cpu.ops import Call
 from axialformer.backends.cpu.products import PANEL
 from axialformer.backends.cpu.tasks import entry_point
 from axialformer.backends.cpu.vectors import dropout_terms
+from axialformer.plan.patterns import broadcast_strides
 
 
 def forward(call: Call, result: Tensor, saved: tuple[Tensor, Tensor] | None) -> None:
@@ -63,7 +64,7 @@ def backward(
         job.keys_grad = address(partial[-1])
     if bias is not None:
         partial.append(statistics.new_zeros(job.parts if job.bias_part else 1, *bias.shape))
-        job.bias_grad = address(partial[-1]), *strides(partial[-1])[1:]
+        job.bias_grad = address(partial[-1]), *broadcast_strides(partial[-1])[1:]
     if not _run(job, x_grad):
         weights_grad.zero_()
     return [x_grad, weights_grad, *[each.sum(0) if each.shape[0] > 1 else each[0] for each in partial]]

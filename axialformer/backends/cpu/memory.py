@@ -3,15 +3,13 @@
 import torch
 from torch import Tensor
 
+from axialformer.plan.patterns import broadcast_strides
+
 _MOST_COPIED = 2**26  # floats in the threads' copies of the gradients that they share
 
 
 def address(tensor: Tensor) -> int:
     return tensor.data_ptr() >> 2  # a new tensor with no elements has 0
-
-
-def strides(tensor: Tensor) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 def lines(size: int) -> int:
@@ -49,4 +47,4 @@ class Holder(list[Tensor]):
             largest = torch.finfo(torch.float32).max
             bias = bias.where(bias.isinf(), bias.clamp(-largest, largest))
         self.append(bias.float())
-        return address(self[-1]), *strides(self[-1])
+        return address(self[-1]), *broadcast_strides(self[-1])

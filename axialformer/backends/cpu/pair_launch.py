@@ -9,11 +9,12 @@ from torch import Tensor
 
 from axialformer.backends.cpu import threads
 from axialformer.backends.cpu.job import PairJob, PairRoom
-from axialformer.backends.cpu.memory import Holder, address, copies, lines, strides
+from axialformer.backends.cpu.memory import Holder, address, copies, lines
 from axialformer.backends.cpu.pair_ops import PairCall
 from axialformer.backends.cpu.pairs import CHUNK, entry_point
 from axialformer.backends.cpu.products import padded
 from axialformer.backends.cpu.vectors import dropout_terms
+from axialformer.plan.patterns import broadcast_strides
 
 
 def forward(call: PairCall, result: Tensor) -> None:
@@ -37,7 +38,7 @@ def backward(call: PairCall, gradient: Tensor, features_need: bool, bias_needs: 
     query, bias = float32.new_empty(call.query.shape), float32.new_zeros(pairs * bias_needs, job.heads)
     features = (float32.new_zeros if call.gaps else float32.new_empty)(pairs * features_need, job.pair_dim)
     job.result, job.features_grad, job.bias_grad = address(query), address(features), address(bias)
-    job.parts, job.held_part, job.weight_part = team, strides(held)[0], strides(weight)[0]
+    job.parts, job.held_part, job.weight_part = team, broadcast_strides(held)[0], broadcast_strides(weight)[0]
     for number, role in enumerate((job.asking, job.giving)):
         role.held_grad, role.weight_grad = (
             address(held) + number * size,

@@ -11,7 +11,7 @@ from axialformer.backends.cpu.attention import LOG2_E, LOWEST
 from axialformer.backends.cpu.compiling import compiled, kernel
 from axialformer.backends.cpu.job import PairJob, PairRoom
 from axialformer.backends.cpu.products import multiply
-from axialformer.backends.cpu.rowwise import copy
+from axialformer.backends.cpu.rowwise import copy, place_buffers
 from axialformer.backends.cpu.vectors import (
     LANES,
     at_least,
@@ -45,8 +45,7 @@ _job_at, _room_at = record_at(PairJob), record_at(PairRoom)
 @kernel
 def _new_room(job: Any, address: int) -> Any:
     base = job.rooms + claim(address + _CLAIMED_ROOMS) * job.room_size
-    for field in range(_BUFFERS):
-        set_entry(base, field, base + entry(address + _ROOM, field))
+    place_buffers(base, address + _ROOM, _BUFFERS)
     room = _room_at(base)
     for head in range(job.heads):
         write_lane(room.draws + head, hashed(job.seed, head))

@@ -10,6 +10,7 @@ from axialformer.backends.cpu.job import GELU
 from axialformer.backends.cpu.vectors import (
     LANES,
     at_least,
+    entry,
     exp2,
     first_of,
     if_above,
@@ -17,6 +18,7 @@ from axialformer.backends.cpu.vectors import (
     load_some,
     log2_normal_tail,
     magnitude,
+    set_entry,
     splat,
     store,
     store_some,
@@ -25,6 +27,13 @@ from axialformer.backends.cpu.vectors import (
 
 _HALF_LOG2_E = math.log2(math.e) / 2
 _NORMAL_PEAK = (2 * math.pi) ** -0.5
+
+
+@kernel
+def place_buffers(room: int, offsets: int, count: int) -> None:
+    """Fill a room's first fields with its buffers' addresses, from their offsets within it."""
+    for field in range(count):
+        set_entry(room, field, room + entry(offsets, field))
 
 
 @kernel

@@ -8,6 +8,7 @@ from axialformer.backends.cpu.compiling import compiled, kernel
 from axialformer.backends.cpu.job import ADD_UP, PREPARE, Job, Room
 from axialformer.backends.cpu.keys import lookup
 from axialformer.backends.cpu.products import PANEL, pack
+from axialformer.backends.cpu.rowwise import place_buffers
 from axialformer.backends.cpu.vectors import (
     claim,
     entry,
@@ -54,8 +55,7 @@ def _schedule(job: Any, room: Any) -> None:
 @kernel
 def _new_room(job: Any, address: int) -> Any:
     base = job.memory + job.rooms + claim(address + _CLAIMED_ROOMS) * job.room_size
-    for field in range(_BUFFERS):
-        set_entry(base, field, base + entry(address + _ROOM, field))
+    place_buffers(base, address + _ROOM, _BUFFERS)
     room = room_at(base)
     write(room.ones, 1)
     for lane in range(PANEL):  # with no window, a lane reads every position

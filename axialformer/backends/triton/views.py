@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from axialformer.plan.patterns import broadcast_strides
+
 # Half-precision elements in the widest load, 16 bytes.
 VECTOR = 8
 
@@ -65,19 +67,15 @@ def disguise(numbers: Iterable[int]) -> tuple[int, ...]:
     return tuple(4 * number + 2 for number in numbers)
 
 
-def _strides(tensor: Tensor) -> list[int]:
-    return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
 def is_aligned(tensor: Tensor) -> bool:
     """Say whether every head of ``(rows, heads, head_dim)`` is made of whole wide loads."""
-    *outer, feature = _strides(tensor)
+    *outer, feature = broadcast_strides(tensor)
     whole = all(count % VECTOR == 0 for count in (*outer, tensor.shape[-1]))
     return whole and feature == 1 and tensor.data_ptr() % 16 == 0
 
 
 def vectors(tensor: Tensor) -> Vectors:
-    *outer, feature = _strides(tensor)
+    *outer, feature = broadcast_strides(tensor)
     unit, head_dim = VECTOR if is_aligned(tensor) else 1, tensor.shape[-1]
     constants = map(tl.constexpr, (unit, head_dim, 1 << (head_dim - 1).bit_length()))
     return Vectors(tensor, disguise(stride // unit for stride in outer), feature, *constants)
@@ -85,13 +83,13 @@ def vectors(tensor: Tensor) -> Vectors:
 
 def matrices(tensor: Tensor) -> View:
     """View ``(batch, group, heads, queries, keys)``."""
-    *outer, column = _strides(tensor)
+    *outer, column = broadcast_strides(tensor)
     return View(tensor, disguise(outer), column)
 
 
 def scalars(tensor: Tensor) -> View:
     """View ``(batch, group, length)``: one number for each position, the same for every head."""
-    batch, group, position = _strides(tensor)
+    batch, group, position = broadcast_strides(tensor)
     return View(tensor, disguise((batch, group, 0, position)), 0)
 
 
