@@ -2,6 +2,8 @@
 
 import argparse
 import logging
+import signal
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,28 +11,15 @@ from typing import Any
 
 from . import commands
 from .checkpoints import SHIPPED
-from .files import InputError
+from .files.writing import InputError
 from .recipes import RECIPES, SYSTEMS
 
-MATCH_HELP = "truth=FILE, broadcast=FILE or both, and perhaps events=FILE"
+FILES_HELP = "truth=FILE, broadcast=FILE or both, and perhaps events=FILE"
+DEFAULT = "default: %(default)s"
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m examples.soccer")
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for run, add_arguments in (
-        (commands.reconstruct, _reconstruct),
-        (commands.evaluate, _evaluate),
-        (commands.plot, _plot),
-        (commands.convert, _convert),
-        (commands.train, _train),
-        (commands.table1, _table1),
-        (commands.demo, _demo),
-    ):
-        command = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
-        command.set_defaults(run=run, command=command)
-        add_arguments(command)
-    options = vars(parser.parse_args(arguments))
+    options = vars(_parser().parse_args(arguments))
     run, command = options.pop("run"), options.pop("command")
     logging.basicConfig(format="%(message)s")
     try:
@@ -39,91 +28,69 @@ def main(arguments: list[str] | None = None) -> None:
         command.exit(2, f"{command.prog}: error: {error}\n")
 
 
-def _reconstruct(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "broadcast", type=Path, help="period,time,agent,team,role,x,y: CSV, .csv.gz or Parquet"
-    )
-    command.add_argument("--events", type=Path, help="period,time,type,agent,team,x,y")
-    command.add_argument(
-        "--checkpoint", type=Path, default=SHIPPED, help="from train (default: the shipped weights)"
-    )
-    command.add_argument("--out", type=_file, required=True, help="a .csv, .csv.gz or .parquet to write")
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m examples.soccer")
+    subparsers, count = parser.add_subparsers(required=True, metavar="COMMAND"), _whole_number(1)
 
+    def command(run: Callable[..., None]) -> Callable[..., Any]:
+        subparser = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        subparser.set_defaults(run=run, command=subparser)
+        return subparser.add_argument
 
-def _evaluate(command: argparse.ArgumentParser) -> None:
-    command.add_argument("result", type=Path, help="from reconstruct")
-    command.add_argument("truth", type=Path, help="the same columns; with in_play, only those rows count")
+    add = reconstruct = command(commands.reconstruct)
+    add("broadcast", type=Path, help="period,time,agent,team,role,x,y: CSV, .csv.gz, .xlsx or Parquet")
+    add("--out", type=_file, required=True, help="a .csv, .csv.gz or .parquet to write")
 
+    add = command(commands.evaluate)
+    add("result", type=Path, help="from reconstruct")
+    add("truth", type=Path, help="the same columns; with in_play, only those rows count")
 
-def _plot(command: argparse.ArgumentParser) -> None:
-    command.add_argument("result", type=Path, help="from reconstruct")
-    command.add_argument("--time", type=float, required=True, help="the moment, in seconds")
-    command.add_argument("--until", type=float, help="animate up to this time, into a .gif")
-    command.add_argument("--period", help="needed if the time is in several")
-    command.add_argument("--truth", type=Path, help="true positions to draw beside the filled ones")
-    command.add_argument("--events", type=Path, help="events to mark")
-    command.add_argument("--out", type=_file, required=True, help="a .png, .jpg, .svg, .pdf or .gif to write")
+    add = check = command(commands.check)
+    add("truth", type=Path, help="full-pitch tracking")
+    for add in reconstruct, check:
+        add("--events", type=Path, help="period,time,type,agent,team,x,y")
+        add("--checkpoint", type=Path, default=SHIPPED, help="from train (default: the shipped weights)")
 
+    add = command(commands.plot)
+    add("result", type=Path, help="from reconstruct")
+    add("--time", type=float, required=True, help="the moment, in seconds")
+    add("--until", type=float, help="animate up to this time, into a .gif")
+    add("--period", help="needed if the time is in several")
+    add("--truth", type=Path, help="true positions to draw beside the filled ones")
+    add("--events", type=Path, help="events to mark")
+    add("--out", type=_file, required=True, help="a .png, .jpg, .svg, .pdf or .gif to write")
 
-def _convert(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "provider", help="skillcorner, sportec, metrica, metrica-epts, open-idsse or open-metrica"
-    )
-    command.add_argument("files", nargs="*", help="the provider's files, or the id of an open match")
-    command.add_argument("--out", type=_folder, required=True, help="a folder for the tables")
+    add = command(commands.convert)
+    add("provider", help="of the tracking, such as skillcorner, pff or tracab; a wrong one lists them all")
+    add("files", nargs="*", help="the provider's files, or the id of an open match")
+    add("--events", nargs="+", metavar=("PROVIDER", "FILE"), help="such as opta, statsbomb or wyscout")
+    add("--out", type=_folder, required=True, help="a folder for the tables")
 
-
-def _train(command: argparse.ArgumentParser) -> None:
+    add = train = command(commands.train)
     files: dict[str, Any] = {"nargs": "+", "type": _named_file, "metavar": "KIND=FILE"}
-    command.add_argument(
-        "--match", action="append", required=True, help=f"{MATCH_HELP}; once a match", **files
-    )
-    command.add_argument("--validation", help=MATCH_HELP, **files)
-    command.add_argument(
-        "--out", type=_folder, required=True, help="a folder for checkpoints; a rerun resumes"
-    )
-    command.add_argument("--system", choices=SYSTEMS, help="default: event2tracking")
-    command.add_argument("--window", type=_whole_number(1), help="seconds in a clip (default: the recipe's)")
-    _add_training(command, "ours")
+    add("--match", action="append", required=True, help=f"{FILES_HELP}; once a match", **files)
+    add("--validation", help=FILES_HELP, **files)
+    add("--out", type=_folder, required=True, help="a folder for checkpoints; a rerun resumes")
+    add("--system", choices=SYSTEMS, help="default: event2tracking")
+    add("--window", type=count, help="seconds in a clip (default: the recipe's)")
 
+    add = table1 = command(commands.table1)
+    add("data", type=Path, help="a folder with train/truth.csv.gz, and test/ with all three tables")
+    add("--out", type=_folder, default="outputs/table1", help=f"a rerun resumes ({DEFAULT})")
+    for add, recipe in (train, "ours"), (table1, "small"):
+        add("--recipe", choices=RECIPES, default=recipe, help=DEFAULT)
+        add("--steps", type=count, help="default: the recipe's")
+        add("--batch-size", type=count, help="clips on each device (default: the recipe's)")
+        add("--seed", type=_whole_number(0), help="default: 0")
+        add("--precision", choices=["32", "bf16-mixed"], default="32", help=DEFAULT)
+        add("--devices", type=count, default=1, help=f"GPUs, or CPU processes ({DEFAULT})")
+        add("--nodes", type=count, default=1, help=f"machines ({DEFAULT})")
 
-def _table1(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "data", type=Path, help="a folder with train/truth.csv.gz, and test/ with all three tables"
-    )
-    command.add_argument(
-        "--out", type=_folder, default="outputs/table1", help="a rerun resumes (default: %(default)s)"
-    )
-    _add_training(command, "small")
-
-
-def _add_training(command: argparse.ArgumentParser, recipe: str) -> None:
-    command.add_argument("--recipe", choices=RECIPES, default=recipe, help="default: %(default)s")
-    command.add_argument("--steps", type=_whole_number(1), help="default: the recipe's")
-    command.add_argument(
-        "--batch-size", type=_whole_number(1), help="clips on each device (default: the recipe's)"
-    )
-    command.add_argument("--seed", type=_whole_number(0), help="default: 0")
-    command.add_argument(
-        "--precision", choices=["32", "bf16-mixed"], default="32", help="default: %(default)s"
-    )
-    command.add_argument(
-        "--devices", type=_whole_number(1), default=1, help="GPUs, or CPU processes (default: 1)"
-    )
-    command.add_argument("--nodes", type=_whole_number(1), default=1, help="machines (default: 1)")
-
-
-def _demo(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--out", type=_folder, default="outputs", help="folder for the picture (default: %(default)s)"
-    )
-    command.add_argument(
-        "--seed", type=_whole_number(0), default=0, help="seed of the training (default: %(default)s)"
-    )
-    steps = RECIPES["demo"].steps
-    command.add_argument(
-        "--steps", type=_whole_number(1), default=steps, help="steps a model (default: %(default)s)"
-    )
+    add = command(commands.demo)
+    add("--out", type=_folder, default="outputs", help=f"folder for the picture ({DEFAULT})")
+    add("--seed", type=_whole_number(0), default=0, help=f"seed of the training ({DEFAULT})")
+    add("--steps", type=count, default=RECIPES["demo"].steps, help=f"steps a model ({DEFAULT})")
+    return parser
 
 
 def _whole_number(least: int, most: int = 2**32 - 1) -> Callable[[str], int]:
@@ -148,9 +115,7 @@ def _folder(text: str) -> Path:
     try:
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
     except OSError as error:
-        raise argparse.ArgumentTypeError(
-            f"wanted a folder to write in, got '{text}' ({error.strerror})"
-        ) from error
+        raise argparse.ArgumentTypeError(f"wanted a folder to write in, got '{text}' ({error})") from error
     return folder
 
 
@@ -162,4 +127,5 @@ def _file(text: str) -> Path:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that drafts are removed
     main()

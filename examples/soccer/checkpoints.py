@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .files import InputError, replacing
+from .files.writing import InputError, replacing
 from .recipes import Recipe
 
 # A version covers the recipe's fields, the weights' names and what each input feature means.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "data" / "ours.ckpt"
 
 
@@ -30,10 +30,13 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             ) from error
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
         raise InputError(f"{path} has no format version: it was not written by the train command")
-    if checkpoint["format_version"] != FORMAT_VERSION:
+    if checkpoint["format_version"] == 1:
+        checkpoint["recipe"]["inputs"] = "ours" if checkpoint["recipe"].pop("anchored") else "paper"
+        checkpoint["run"] = {"positions": checkpoint.pop("data_checksum", None)}
+    elif checkpoint["format_version"] != FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {checkpoint['format_version']}, and this release reads "
-            f"{FORMAT_VERSION}, the first. Use a later release"
+            f"1 to {FORMAT_VERSION}. Use a later release"
         )
     return checkpoint
 

@@ -4,16 +4,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from . import inference
 from .checkpoints import load_model
-from .files import InputError
-from .filling import fill_table
-from .loading import load_footage
+from .files.loading import load_footage, load_result
+from .files.tables import EVENT_COLUMNS, read_table, write_table
+from .files.writing import InputError
+from .filling import fill
+from .interpolation import straight_lines
+from .ours.smoother import smooth
 from .recipes import RECIPES, Recipe
-from .results import evaluate as evaluate_tables
-from .sampling import Match
-from .tables import EVENT_COLUMNS, TRACKING_COLUMNS, read_table, write_table
+from .training.sampling import Match
+from .training.scoring import compare, report, score
 
 NamedFiles = list[tuple[str, Path]]
+CAMERAS = 8
+CENTIMETRES = {"x": 2, "y": 2}
 
 
 def reconstruct(broadcast: Path, events: Path | None, checkpoint: Path, out: Path) -> None:
@@ -21,58 +29,74 @@ def reconstruct(broadcast: Path, events: Path | None, checkpoint: Path, out: Pat
     _check_ending(out, ".csv", ".csv.gz", ".parquet")
     if any(path and path.exists() and out.exists() and out.samefile(path) for path in (broadcast, events)):
         raise InputError(f"--out would overwrite the input {out}")
-    model, recipe = load_model(checkpoint)
-    table = read_table(broadcast, TRACKING_COLUMNS)
-    rows = fill_table(table, read_table(events, EVENT_COLUMNS) if events else None, model, recipe)
-    write_table(rows, out)
-    added = f", {len(rows) - len(table.rows):,} of them in new rows" if len(rows) > len(table.rows) else ""
-    print(f"Wrote {out}: {rows.seen.sum():,} positions seen, {(rows.seen == 0).sum():,} filled{added}.")
+    write_table(rows := fill(broadcast, events, checkpoint), out)
+    seen, filled, rejected = rows.seen.sum(), rows.x[rows.seen == 0].count(), rows.rejected.sum()
+    print(f"Wrote {out}: {seen:,} positions seen, {filled:,} filled, {rejected:,} sightings rejected.")
 
 
 def evaluate(result: Path, truth: Path) -> None:
     """Score a result against the truth."""
-    print(evaluate_tables(read_table(result, TRACKING_COLUMNS), read_table(truth, TRACKING_COLUMNS)))
+    rows = pd.concat(compare(*each) for each in load_result(read_table(result), read_table(truth)))
+    if rows.error.isna().all():
+        raise InputError(f"{result}: no row has the period, time, team and agent of one in play in {truth}")
+    print(report(rows))
+    if lacking := rows.error.isna().sum():
+        print(f"Not scored: {lacking:,} rows of the truth that the result lacks or leaves empty")
 
 
-def plot(
-    result: Path,
-    time: float,
-    until: float | None,
-    period: str | None,
-    truth: Path | None,
-    events: Path | None,
-    out: Path,
-) -> None:
+def check(truth: Path, events: Path | None, checkpoint: Path) -> None:
+    """Film full-pitch tracking with simulated cameras, and score a model and the baselines on it."""
+    (model, recipe), match = load_model(checkpoint), load_footage(truth, None, events, scoring=True)
+    tasks = [period.film(np.random.default_rng(seed)) for seed in range(CAMERAS) for period in match]
+    print(f"{CAMERAS} simulated cameras, and {'logged' if events else 'derived'} events.")
+    for name, system in ("Straight lines", straight_lines), ("The smoother", smooth):
+        errors = score(pd.concat(compare(system(task.visible, task.events), task) for task in tasks))
+        print(f"{name}: players {errors.players:.2f} m, ball {errors.ball:.2f} m")
+    results = (inference.reconstruct(model, recipe, task.visible, task.events) for task in tasks)
+    print(report(pd.concat(map(compare, results, tasks))))
+
+
+def plot(result: Path, truth: Path | None, events: Path | None, out: Path, **when: Any) -> None:
     """Draw a moment of a result, or animate a passage."""
-    from .viewer import plot_result
+    from .plots.viewer import plot_result
 
-    _check_ending(out, *([".png", ".jpg", ".svg", ".pdf"] if until is None else []), ".gif")
-    answers = read_table(truth, TRACKING_COLUMNS) if truth else None
-    log = read_table(events, EVENT_COLUMNS) if events else None
-    plot_result(read_table(result, TRACKING_COLUMNS), answers, log, period, time, until, out)
+    _check_ending(out, *([".png", ".jpg", ".svg", ".pdf"] if when["until"] is None else []), ".gif")
+    logged = read_table(events, EVENT_COLUMNS) if events else None
+    plot_result(read_table(result), read_table(truth) if truth else None, logged, out, **when)
     print(f"Wrote {out}")
 
 
-def convert(provider: str, files: list[str], out: Path) -> None:
+def convert(provider: str, files: list[str], events: list[str] | None, out: Path) -> None:
     """Turn a provider's files, or an open match, into tables."""
-    from . import providers
+    from . import datasets, providers
 
-    print("Wrote", " and ".join(map(str, providers.convert(provider, files, out))))
+    if provider in ("sportec", "metrica-epts") and len(files) == 3:
+        files, events = files[:2], events or [provider, files[2], files[0]]
+    events = events or ([provider, *files] if provider == "open-idsse" else None)
+    if not events and (out / "events.csv").exists():
+        raise InputError(f"{out / 'events.csv'} may be another match's. Remove it, or choose another --out")
+    logged = providers.load(*events, events=True) if events else None
+    rows = datasets.tracking_rows(providers.load(provider, *files))
+    touches = None if logged is None else datasets.event_rows(logged, rows)
+    write_table(rows.round(CENTIMETRES), out / "tracking.csv.gz")
+    if touches is not None:
+        write_table(touches.round(CENTIMETRES), out / "events.csv")
+    print(f"Wrote {out / 'tracking.csv.gz'}" + f" and {out / 'events.csv'}" * bool(events))
 
 
 def train(match: list[NamedFiles], validation: NamedFiles | None, out: Path, **settings: Any) -> None:
     """Train a model, or carry on with a run that was stopped."""
-    from . import training
+    from .training import loop
 
     recipe, options = _recipe_and_options(**settings)
     held_out = _load(validation, scoring=True) if validation else None
-    training.train(recipe, [_load(files) for files in match], out, held_out, **options)
+    loop.train(recipe, [_load(files) for files in match], out, held_out, **options)
     print(f"All {recipe.steps:,} steps are done. The weights are in {out / 'last.ckpt'}")
 
 
 def table1(data: Path, out: Path, **settings: Any) -> None:
     """Train and score the paper's five systems at five window lengths, and draw its figures."""
-    from .study import run_study
+    from .paper.study import run_study
 
     recipe, options = _recipe_and_options(**settings)
     run_study(data, out, recipe, **options)
@@ -80,17 +104,15 @@ def table1(data: Path, out: Path, **settings: Any) -> None:
 
 def demo(out: Path, seed: int, steps: int) -> None:
     """Train STT and Event2Tracking on a real match, print their errors and draw a moment."""
-    from .demo import run_demo
+    from .training.demo import run_demo
 
     run_demo(out, seed, steps)
 
 
 def _recipe_and_options(
-    recipe: str, precision: str, devices: int, nodes: int, **changes: Any
-) -> tuple[Recipe, dict[str, Any]]:
-    changed = replace(
-        RECIPES[recipe], **{name: value for name, value in changes.items() if value is not None}
-    )
+    recipe: str, precision: str, devices: int, nodes: int, **rest: Any
+) -> tuple[Recipe, dict]:
+    changed = replace(RECIPES[recipe], **{name: value for name, value in rest.items() if value is not None})
     return changed, {"precision": precision, "devices": devices, "num_nodes": nodes}
 
 

@@ -7,13 +7,13 @@ A change to what a feature means needs a new checkpoint format.
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
 
-from .events import NOBODY, Events
-from .inputs import Inputs, as_inputs, join
-from .interpolation import centroid, interpolate_linearly
-from .pinhole import Pinhole
-from .retiming import retime
-from .smoother import smooth
-from .tracking import FRAME_RATE, PITCH_SIZE, Tracking
+from .inputs import Encoding, Inputs, as_inputs, join
+from .interpolation import interpolate_linearly, usual_offsets
+from .ours.retiming import retime
+from .ours.smoother import smooth
+from .ours.viewpoint import camera_side
+from .simulation.camera import Pinhole
+from .tracking import FRAME_RATE, NOBODY, PITCH_SIZE, Events, Tracking
 
 TOKEN_DIM = 75
 EVENT_DIM = 4 + TOKEN_DIM
@@ -32,9 +32,9 @@ def encode(
 
     The camera should be on the side of negative y. `backwards` says that the period has been reversed.
     """
+    anchors = smooth(visible, events) if anchors is None else anchors
     log = retime(visible, events)
     events = log.events
-    anchors = smooth(visible, log) if anchors is None else anchors
 
     since, motion_before = _last_sighting(visible, anchors)
     until, motion_after = (array[::-1] for array in _last_sighting(visible.reverse(), anchors[::-1]))
@@ -90,9 +90,8 @@ def _later(tracks: np.ndarray, seconds: float) -> np.ndarray:
 
 
 def _places(visible: Tracking, anchors: np.ndarray) -> list[np.ndarray]:
-    centre = np.nan_to_num(centroid(anchors, visible.on_pitch & visible.is_outfield))[:, None]
+    centre, usual = usual_offsets(visible, anchors)
     ball, offsets = anchors[:, visible.is_ball], anchors - centre
-    usual = np.nan_to_num(centroid(offsets.swapaxes(0, 1), visible.on_pitch.T))
     before, after = anchors - _later(anchors, -0.6), _later(anchors, 0.6) - anchors
     return [
         anchors / (PITCH_SIZE / 3),
@@ -167,3 +166,6 @@ def _last_event(visible: Tracking, events: Events, anchors: np.ndarray) -> tuple
         np.exp(-wait / 3)[..., None] * 2,
     )
     return wait, description * (index >= 0)[:, None, None]
+
+
+OURS = Encoding(TOKEN_DIM, EVENT_DIM, encode, smooth, camera_side, reversible=True, steps_per_passage=8)

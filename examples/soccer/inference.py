@@ -4,33 +4,29 @@ import numpy as np
 import torch
 from torch import nn
 
-from . import features
-from .events import Events
 from .inputs import Inputs, cut_window
 from .interpolation import fill_gaps
 from .recipes import Recipe
-from .retiming import retime
-from .smoother import smooth
-from .tracking import Tracking
-from .viewpoint import camera_side
+from .tracking import Events, Tracking
+
+VIEWS = ((1, 1), (-1, 1), (1, -1), (-1, -1))  # the sign of x, and of time
 
 
 def reconstruct(model: nn.Module, recipe: Recipe, visible: Tracking, events: Events) -> np.ndarray:
-    """Return every agent's position in every frame, (time, agents, 2)."""
-    if not recipe.anchored:
-        return _predict(model, recipe, recipe.encode(visible, events), 0)
+    """Return x, y and radius for every frame and agent, (time, agents, 3). With no radius, that is NaN.
 
-    # Average over the symmetries that the model was trained on. Each puts its tokens on other frames.
-    events, y_sign = recipe.readable(events), -camera_side(visible)
-    anchors = smooth(visible, retime(visible, events))
-    views = [(1, 1)] if recipe.augmentation == "none" else [(1, 1), (-1, 1), (1, -1), (-1, -1)]
-    total = np.zeros_like(anchors)
+    The result is averaged over the symmetries that were trained on. Each puts its tokens on other frames.
+    """
+    encoding, events = recipe.encoding, recipe.readable(events)
+    anchors, y_sign = encoding.anchor(visible, events), -encoding.camera_side(visible)
+    views = VIEWS if encoding.reversible and recipe.augmentation != "none" else VIEWS[:1]
+    total = np.zeros((*visible.seen.shape, 3), np.float32)
     for index, (x_sign, direction) in enumerate(views):
-        signs = np.array([x_sign, y_sign], dtype=np.float32)
+        signs = np.array([x_sign, y_sign, 1], dtype=np.float32)
         seen, logged = visible.mirror(x_sign, y_sign), events.mirror(x_sign, y_sign)
         if direction < 0:
             seen, logged = seen.reverse(), logged.reverse()
-        inputs = features.encode(seen, logged, direction < 0, (anchors * signs)[::direction])
+        inputs = encoding.encode(seen, logged, direction < 0, (anchors * signs[:2])[::direction])
         first = index * recipe.stride // len(views)
         phase = (first if direction > 0 else len(anchors) - 1 - first) % min(recipe.stride, len(anchors))
         total += _predict(model, recipe, inputs, phase)[::direction] * signs
@@ -43,25 +39,23 @@ def _predict(model: nn.Module, recipe: Recipe, period: Inputs, phase: int) -> np
 
     A model with a reach reads the period whole. Others read half-overlapping windows that fade together.
     """
-    unanchored = period._replace(scales=torch.ones_like(period.scales))
-    frames = len(period.times[0])
+    unscaled, frames = period._replace(scales=torch.ones_like(period.scales)), len(period.times[0])
     length = recipe.window_frames if recipe.architecture.reach is None else 2 * frames
     hop = max(length // 2 // recipe.stride, 1) * recipe.stride
-    device = next(model.parameters()).device
-    total, weight = (
-        np.zeros(period.anchors.shape[1:], np.float32),
-        np.zeros(period.mask.shape[1:], np.float32),
-    )
+    device, outputs = next(model.parameters()).device, 2 + recipe.architecture.radius
+    anchors = np.pad(period.anchors[0].numpy(), [(0, 0), (0, 0), (0, outputs - 2)])
+    total, weight = np.zeros_like(anchors), np.zeros_like(anchors[..., :1])
     for start in range(phase, frames, hop):
         tokens = slice(start, start + length, recipe.stride)
-        window = cut_window(unanchored, tokens)
-        positions = model(Inputs(*(tensor.to(device) for tensor in window))).cpu()
-        rising = np.arange(1, positions.shape[1] + 1, dtype=np.float32)
-        fade = np.minimum(rising, rising[::-1])[:, None] * window.mask[0].numpy()
-        total[tokens] += fade[..., None] * (positions - window.anchors)[0].numpy()
+        window = cut_window(unscaled, tokens)
+        given = model(Inputs(*(tensor.to(device) for tensor in window)))[0].cpu().numpy()
+        rising = np.arange(1, len(given) + 1, dtype=np.float32)
+        fade = np.minimum(rising, rising[::-1])[:, None, None] * window.mask[0, ..., None].numpy()
+        total[tokens] += fade * (given - anchors[tokens])
         weight[tokens] += fade
         if start + length >= frames:
             break
     with np.errstate(invalid="ignore"):
-        corrections = np.nan_to_num(fill_gaps(period.times[0].numpy(), total / weight[..., None]))
-    return period.anchors[0].numpy() + period.scales[0, ..., None].numpy() * corrections
+        corrections = np.nan_to_num(fill_gaps(period.times[0].numpy(), total / weight))
+    result = anchors + period.scales[0, ..., None].numpy() * corrections
+    return np.pad(result, [(0, 0), (0, 0), (0, 3 - outputs)], constant_values=np.nan)

@@ -1,13 +1,13 @@
 """What the models read, and how to cut it into windows."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .events import Events
-from .tracking import Tracking
+from .tracking import Events, Tracking
 
 EVENT_MARGIN = 2.0  # s: events just outside a window still say where the ball is at its edges
 
@@ -23,6 +23,19 @@ class Inputs(NamedTuple):
     events: Tensor  # (batch, length, event_dim)
     event_mask: Tensor  # (batch, length), False for padding
     event_times: Tensor  # (batch, length) on the clock of `times`; increasing, if the model has a reach
+
+
+class Encoding(NamedTuple):
+    """One way from a period to inputs: the paper's, in `paper/features.py`, or ours, in `features.py`."""
+
+    token_dim: int
+    event_dim: int
+    # From the sightings, the events, whether both are played backwards, and the anchors if they are at hand.
+    encode: Callable[[Tracking, Events, bool, np.ndarray | None], Inputs]
+    anchor: Callable[[Tracking, Events], np.ndarray] = lambda visible, _: np.zeros_like(visible.positions)
+    camera_side: Callable[[Tracking], int] = lambda _: -1  # the pitch is turned to make this -1
+    reversible: bool = False  # whether a token says which way time runs
+    steps_per_passage: int = 4  # of training, so that encoding takes a small share of the time
 
 
 def join(shape: tuple[int, ...], *features: np.ndarray) -> np.ndarray:

@@ -1,13 +1,8 @@
-"""Straight lines between sightings: the paper's baseline, and the track that the models correct."""
+"""Straight lines between sightings: the paper's baseline, and helpers for tracks with gaps."""
 
 import numpy as np
 
-from .tracking import Tracking
-
-
-def nearest_frames(moments: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The index in `times` that is nearest to each moment."""
-    return np.interp(moments, times, np.arange(len(times))).round().astype(int)
+from .tracking import Events, Tracking
 
 
 def usual_step(times: np.ndarray, if_alone: float) -> float:
@@ -51,3 +46,17 @@ def interpolate_linearly(tracking: Tracking) -> np.ndarray:
         team = centroid(lines, tracking.on_pitch & (tracking.sides == tracking.sides[agent]))
         positions[:, agent] = np.where(np.isnan(team), everyone, team)
     return positions
+
+
+def straight_lines(visible: Tracking, events: Events) -> np.ndarray:
+    """The baseline: players on lines between their sightings, and the ball on lines between the events."""
+    positions, placed = interpolate_linearly(visible), events.select(~np.isnan(events.positions[:, 0]))
+    ball = on_lines(visible.times, placed.times, placed.positions) if len(placed.times) else np.zeros((1, 2))
+    positions[:, visible.is_ball] = ball[:, None]
+    return positions
+
+
+def usual_offsets(tracking: Tracking, tracks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The outfield players' centroid, (time, 1, 2), and each agent's mean offset from it, (agents, 2)."""
+    crowd = np.nan_to_num(centroid(tracks, tracking.on_pitch & tracking.is_outfield))[:, None]
+    return crowd, np.nan_to_num(centroid((tracks - crowd).swapaxes(0, 1), tracking.on_pitch.T))

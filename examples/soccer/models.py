@@ -26,6 +26,8 @@ class Architecture:
     reach: float | None = None
     # Whether spatial attention starts out preferring near agents. It needs anchors.
     proximity: bool = False
+    # Whether a third output follows x and y: the distance within which the truth lies nine times in ten.
+    radius: bool = False
 
     @property
     def window(self) -> Window | None:
@@ -83,13 +85,15 @@ class TemporalEncoder(nn.Module):
 
 
 class PositionHead(nn.Linear):
-    def __init__(self, dim: int) -> None:
-        super().__init__(dim, 2)
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture.dim, 2 + architecture.radius)
 
     def place(self, x: Tensor, inputs: Inputs) -> Tensor:
-        """Return positions in metres, (batch, time, agents, 2), which are 0 for absent agents."""
-        present = inputs.mask[..., None]
-        return inputs.anchors.where(present, 0) + inputs.scales[..., None].where(present, 0) * self(x)
+        """Return x, y and any radius in metres, (batch, time, agents, 2 or 3), and 0 for the absent."""
+        present, raw = inputs.mask[..., None], self(x)
+        scales = inputs.scales[..., None].where(present, 0)
+        positions = inputs.anchors.where(present, 0) + scales * raw[..., :2]
+        return torch.cat([positions, scales * raw[..., 2:].exp()], dim=-1)
 
 
 class TrackingDecoder(nn.Module):
@@ -109,7 +113,7 @@ class TrackingDecoder(nn.Module):
             rotary=architecture.rotary,
         )
         self.slopes = torch.linspace(0, 2, architecture.num_heads) if architecture.proximity else None
-        self.head = PositionHead(architecture.dim)
+        self.head = PositionHead(architecture)
 
     def forward(self, inputs: Inputs, **context: Tensor) -> Tensor:
         x = self.embed(inputs.tokens, inputs.mask, inputs.times)

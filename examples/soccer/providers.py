@@ -1,137 +1,148 @@
-"""Convert providers' files to the tables, through kloppy."""
+"""Load providers' files through kloppy, and put back what it drops: who was really seen, and who played."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import kloppy.io
 import pandas as pd
-from kloppy import metrica, skillcorner, sportec
+from kloppy import (
+    datafactory,
+    domain,
+    hawkeye,
+    impect,
+    metrica,
+    opta,
+    pff,
+    secondspectrum,
+    signality,
+    skillcorner,
+    sportec,
+    statsbomb,
+    statsperform,
+    tracab,
+    wyscout,
+)
 
-from .files import InputError
-from .tables import EVENT_COLUMNS, TRACKING_COLUMNS, write_table
-from .tracking import PITCH_SIZE
+from .files.writing import InputError
 
-Datasets = tuple[Any, Any]  # kloppy's tracking, and its events or None
-
-
-def _skillcorner(meta: str, tracking: str) -> Datasets:
-    return skillcorner.load(Path(meta), Path(tracking), include_empty_frames=True, only_alive=False), None
-
-
-def _sportec(meta: str, tracking: str, events: str | None = None) -> Datasets:
-    return (
-        sportec.load_tracking(Path(meta), Path(tracking), only_alive=False),
-        events and sportec.load_event(Path(events), Path(meta)),
-    )
-
-
-def _metrica(home: str, away: str) -> Datasets:
-    return metrica.load_tracking_csv(Path(home), Path(away)), None
-
-
-def _metrica_epts(meta: str, tracking: str, events: str | None = None) -> Datasets:
-    return (
-        metrica.load_tracking_epts(Path(meta), Path(tracking)),
-        events and metrica.load_event(Path(events), Path(meta)),
-    )
+PERIOD_STARTS = {1: 0, 2: 45, 3: 90, 4: 105, 5: 120}  # minutes on the match's clock
 
 
-def _open_idsse(match: str) -> Datasets:
-    return sportec.load_open_tracking_data(match, only_alive=False), sportec.load_open_event_data(match)
+def _skillcorner(meta_data: Path, raw_data: Path, **options: Any) -> Any:
+    dataset = skillcorner.load(meta_data, raw_data, include_empty_frames=True, **options)
+    raw, players = {each["frame"]: each for each in _records(raw_data)}, _by_id(dataset)
+    sheet = pd.DataFrame(next(_records(meta_data))["players"]).set_index("id")[["start_time", "end_time"]]
+    spells = list(sheet.apply(pd.to_timedelta).fillna(pd.Timedelta.max).itertuples(name=None))
+    for frame in dataset.frames:
+        record, period = raw[frame.frame_id], frame.period.id
+        if not record.get("ball_data", {}).get("is_detected", True):
+            frame.ball_coordinates = None
+        clock = pd.Timedelta(minutes=PERIOD_STARTS[period]) + frame.timestamp
+        clock = (
+            min(clock, pd.Timedelta(seconds=2699)) if period == 1 else clock
+        )  # added time is not half time
+        playing = {each["player_id"]: each.get("is_detected", True) for each in record.get("player_data", [])}
+        playing = playing or {key: True for key, start, end in spells if start <= clock < end}
+        _keep(frame, {players[str(key)]: detected for key, detected in playing.items()})
+    return dataset
 
 
-def _open_metrica(match: str) -> Datasets:
-    return metrica.load_open_data(match), None
+def _pff(meta_data: Path, roster_meta_data: Path, raw_data: Path, **options: Any) -> Any:
+    dataset = pff.load_tracking(meta_data, roster_meta_data, raw_data, **options)
+    frames = {frame.frame_id: frame for frame in dataset.frames}
+    for record in _records(raw_data):
+        if (frame := frames.get(record["frameNum"])) is not None:
+            if (record.get("ballsSmoothed") or {}).get("visibility") == "ESTIMATED":
+                frame.ball_coordinates = None
+            estimated = {
+                (ground, int(each["jerseyNum"]))
+                for ground in ("home", "away")
+                for each in record.get(f"{ground}PlayersSmoothed") or []
+                if each.get("visibility") == "ESTIMATED"
+            }
+            _keep(frame, {p: (p.team.ground.value, p.jersey_no) not in estimated for p in frame.players_data})
+    return dataset
 
 
-PROVIDERS: dict[str, Callable[..., Datasets]] = {
+def _hawkeye(meta_data: Path, folder: Path, **options: Any) -> Any:
+    feeds = (sorted(folder.glob(f"*.samples.{kind}")) for kind in ("ball", "centroids"))
+    return hawkeye.load(*feeds, meta_data, **options)
+
+
+def _signality(meta_data: Path, venue_information: Path, *raw_data: Path, **options: Any) -> Any:
+    return signality.load(meta_data, raw_data, venue_information, **options)
+
+
+TRACKING: dict[str, Callable[..., Any]] = {
+    "hawkeye": _hawkeye,
+    "metrica": metrica.load_tracking_csv,
+    "metrica-epts": metrica.load_tracking_epts,
+    "pff": _pff,
+    "secondspectrum": secondspectrum.load,
+    "signality": _signality,
     "skillcorner": _skillcorner,
-    "sportec": _sportec,
-    "metrica": _metrica,
-    "metrica-epts": _metrica_epts,
-    "open-idsse": _open_idsse,
-    "open-metrica": _open_metrica,
+    "sportec": sportec.load_tracking,
+    "statsperform": statsperform.load_tracking,
+    "tracab": tracab.load,
+    "open-idsse": partial(sportec.load_open_tracking_data, only_alive=False),
+    "open-metrica": metrica.load_open_data,
+}
+EVENTS: dict[str, Callable[..., Any]] = {
+    "datafactory": datafactory.load,
+    "impect": impect.load,
+    "metrica-epts": metrica.load_event,
+    "opta": opta.load,
+    "sportec": sportec.load_event,
+    "statsbomb": statsbomb.load,
+    "statsperform": statsperform.load_event,
+    "wyscout": wyscout.load,
+    "open-idsse": sportec.load_open_event_data,
 }
 
 
-def convert(provider: str, arguments: list[str], out: Path) -> list[Path]:
-    """Write tracking.csv.gz, and events.csv if there are events, into the folder `out`."""
-    if provider not in PROVIDERS:
-        raise InputError(f"the provider must be one of {', '.join(PROVIDERS)}, got {provider!r}")
-    load = PROVIDERS[provider]
+def load(provider: str, *files: str | Path, events: bool = False) -> Any:
+    """A kloppy dataset of tracking in centred metres, or of `events`. An open match takes its id."""
+    loaders = EVENTS if events else TRACKING
+    if provider not in loaders:
+        raise InputError(f"the provider must be one of {', '.join(loaders)}, got {provider!r}")
+    is_open, parameters = provider.startswith("open-"), signature(loaders[provider]).parameters.values()
+    wanted = (
+        ["match_id"]
+        if is_open
+        else [p.name for p in parameters if p.default is p.empty and p.name != "options"]
+    )
+    if len(files) < len(wanted) or (len(files) > len(wanted) and provider != "signality"):
+        raise InputError(f"{provider} takes {' '.join(wanted).upper()}, got {len(files)} arguments")
     try:
-        signature(load).bind(*arguments)
-    except TypeError:
-        wanted = (
-            name.upper() if p.default is p.empty else f"[{name.upper()}]"
-            for name, p in signature(load).parameters.items()
+        return loaders[provider](
+            *files if is_open else map(Path, files), coordinates=None if events else "skillcorner"
         )
-        raise InputError(f"{provider} takes {' '.join(wanted)}, got {len(arguments)} arguments") from None
-    try:
-        tracking, events = load(*arguments)
     except Exception as error:  # kloppy lets through whatever its parsers raise
-        raise InputError(f"kloppy could not read {' '.join(arguments)} as {provider}: {error!r}") from error
-    if not tracking.frames:
-        raise InputError(f"kloppy found no frames in {' '.join(arguments)}")
-
-    tables = {out / "tracking.csv.gz": _tracking_rows(tracking)}
-    if events:
-        tables[out / "events.csv"] = _event_rows(
-            events.transform(to_orientation=tracking.metadata.orientation)
-        )
-    for path, rows in tables.items():
-        write_table(rows, path)
-    return list(tables)
+        raise InputError(
+            f"kloppy could not read {' '.join(map(str, files))} as {provider}: {error!r}"
+        ) from error
 
 
-def _tracking_rows(dataset: Any) -> pd.DataFrame:
-    """Players have rows where they are seen, and the ball in every frame. Anonymous tracks are left out."""
-    names = {
-        player.player_id: (player.player_id, team.ground.value, _role(player))
-        for team in dataset.metadata.teams
-        for player in team.players
-        if "anon" not in player.player_id
+def _keep(frame: Any, detected: dict[Any, bool]) -> None:
+    """The frame gets these players, and those who were not detected get no coordinates."""
+    unseen, found = domain.PlayerData(None), frame.players_data
+    frame.players_data = {
+        player: found.get(player, unseen) if seen else unseen for player, seen in detected.items()
     }
-    rows = []
-    for frame in dataset.frames:
-        moment = frame.period.id, frame.timestamp.total_seconds()
-        rows += [
-            (*moment, *names[player.player_id], *_point(data.coordinates))
-            for player, data in frame.players_data.items()
-            if player.player_id in names and np.isfinite(_point(data.coordinates)).all()
-        ]
-        rows.append((*moment, "ball", "ball", "ball", *_point(frame.ball_coordinates)))
-    return _in_centred_metres(pd.DataFrame(rows, columns=list(TRACKING_COLUMNS)), dataset)
 
 
-def _event_rows(dataset: Any) -> pd.DataFrame:
-    rows = [
-        (
-            event.period.id,
-            event.timestamp.total_seconds(),
-            event.event_name,
-            event.player and event.player.player_id,
-            event.team and event.team.ground.value,
-            *_point(event.coordinates),
-        )
-        for event in dataset.events
-    ]
-    return _in_centred_metres(pd.DataFrame(rows, columns=list(EVENT_COLUMNS)), dataset)
+def _by_id(dataset: Any) -> dict[str, Any]:
+    return {player.player_id: player for team in dataset.metadata.teams for player in team.players}
 
 
-def _role(player: Any) -> str:
-    position = player.starting_position
-    return "outfield" if position is None or position.name == "Unknown" else str(position).lower()
-
-
-def _point(point: Any) -> tuple[float, float]:
-    return (np.nan, np.nan) if point is None or point.x is None else (point.x, point.y)
-
-
-def _in_centred_metres(rows: pd.DataFrame, dataset: Any) -> pd.DataFrame:
-    """kloppy's own coordinates run from 0 to 1, from the top left corner."""
-    pitch = dataset.metadata.pitch_dimensions
-    length, width = pitch.pitch_length or PITCH_SIZE[0], pitch.pitch_width or PITCH_SIZE[1]
-    return rows.assign(x=((rows.x - 0.5) * length).round(2), y=((0.5 - rows.y) * width).round(2))
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects in JSON or JSON Lines, compressed or not."""
+    with kloppy.io.open_as_file(path) as file:
+        text = file.read()
+    for chunk in text.splitlines() if text.lstrip().partition(b"\n")[0].rstrip().endswith(b"}") else [text]:
+        parsed = json.loads(chunk or "[]")
+        yield from parsed if isinstance(parsed, list) else [parsed]

@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 from torch import nn
 
-from . import features, paper_features
-from .baselines import GraphImputer, IndependentTransformer
-from .events import NO_EVENTS, Events
-from .inputs import Inputs
+from .features import OURS
+from .inputs import Encoding
 from .models import PAPER, STT, Architecture, Event2Tracking
-from .tracking import FRAME_RATE, Tracking
+from .paper.baselines import GraphImputer, IndependentTransformer
+from .paper.features import PAPERS
+from .tracking import FRAME_RATE, NO_EVENTS, Events
 
 SYSTEMS = {
     "transformer": "Independent Transformer",
@@ -26,15 +26,17 @@ class Recipe:
 
     system: str = "event2tracking"
     architecture: Architecture = PAPER
-    anchored: bool = False  # correct a smoothed track, where the paper maps positions to positions
+    inputs: Literal["paper", "ours"] = "paper"
     window: float = 60.0  # s in a training clip
+    growing: float = 0.0  # the share of the steps over which clips grow to that length
     stride: int = 1  # frames from one token to the next
     loss: Literal["squared", "distance"] = "squared"
     ball_weight: float = 11.0
+    optimizer: Literal["adam", "muon"] = "adam"
     learning_rate: float = 1e-4
     weight_decay: float = 0.0
     annealed: bool = False  # warm up, decay to 0 and clip the gradients
-    augmentation: Literal["none", "symmetries", "everything"] = "none"
+    augmentation: Literal["none", "symmetries", "shapes", "everything"] = "none"
     batch_size: int = 16  # on each device
     steps: int = 100_000
     seed: int = 0
@@ -47,38 +49,40 @@ class Recipe:
     def window_frames(self) -> int:
         return round(self.window * FRAME_RATE)
 
+    @property
+    def encoding(self) -> Encoding:
+        return {"paper": PAPERS, "ours": OURS}[self.inputs]
+
     def build(self) -> nn.Module:
-        sizes = features if self.anchored else paper_features
+        sizes = self.encoding
         if self.system == "event2tracking":
-            return Event2Tracking(sizes.TOKEN_DIM, sizes.EVENT_DIM, self.architecture)
+            return Event2Tracking(sizes.token_dim, sizes.event_dim, self.architecture)
         blind = {"transformer": IndependentTransformer, "graph-imputer": GraphImputer, "stt": STT}
-        return blind[self.system](sizes.TOKEN_DIM, self.architecture)
+        return blind[self.system](sizes.token_dim, self.architecture)
 
     def readable(self, events: Events) -> Events:
         """Only Event2Tracking may know of the events, even through its anchors."""
         return events if self.system == "event2tracking" else NO_EVENTS
 
-    def encode(self, visible: Tracking, events: Events, backwards: bool = False) -> Inputs:
-        if self.anchored:
-            return features.encode(visible, self.readable(events), backwards)
-        return paper_features.encode(visible, self.readable(events))
-
 
 RECIPES = {"paper": Recipe()}
-RECIPES["small"] = replace(
-    RECIPES["paper"],
-    architecture=Architecture(dim=32, ff_dim=64, num_heads=2, depth=2, event_depth=2),
-    learning_rate=1e-2,
+RECIPES["small"] = Recipe(
+    architecture=Architecture(dim=32, ff_dim=64, num_heads=2, depth=2, event_depth=2, reach=60),
+    growing=0.8,
+    loss="distance",
+    optimizer="muon",
+    learning_rate=1.5e-2,
+    weight_decay=0.03,
     annealed=True,
-    augmentation="symmetries",
+    augmentation="shapes",
     batch_size=1,
-    steps=3200,
+    steps=2560,
 )
 RECIPES["ours"] = Recipe(
     architecture=Architecture(
         dim=64, ff_dim=128, num_heads=4, depth=3, event_depth=1, reach=30, proximity=True
     ),
-    anchored=True,
+    inputs="ours",
     window=96,
     stride=8,
     loss="distance",

@@ -1,12 +1,14 @@
-"""Make a reconstruction task, with answers, from whatever exists of a period."""
+"""A reconstruction task, with answers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from .camera import Camera, follow_players
-from .events import Events, blur, derive_touches
-from .tracking import Tracking
+from .simulation.camera import Pinhole
+from .simulation.touches import blur, derive_touches
+from .tracking import Events, Tracking
+
+NARROW = Pinhole(view=26, wander=6, cut_interval=np.inf, noise=0)
 
 
 @dataclass(frozen=True)
@@ -16,19 +18,22 @@ class Task:
     visible: Tracking
     events: Events
     answers: Tracking
-    camera: Camera | None = None
+    view: np.ndarray | None = None  # (time, 4, 2) the corners of the picture on the ground, for drawing
 
     def mirror(self, *signs: int) -> "Task":
         return Task(self.visible.mirror(*signs), self.events.mirror(*signs), self.answers.mirror(*signs))
 
     def reverse(self) -> "Task":
-        return replace(
-            self, visible=self.visible.reverse(), events=self.events.reverse(), answers=self.answers.reverse()
-        )
+        return Task(self.visible.reverse(), self.events.reverse(), self.answers.reverse())
 
 
 def make_task(detections: Tracking, rng: np.random.Generator) -> Task:
-    """From broadcast tracking alone: a narrower camera hides some detections, which become the answers."""
-    camera = follow_players(detections, rng)
-    visible = camera.film(detections)
-    return Task(visible, blur(derive_touches(detections), rng), detections.keep(~visible.seen), camera)
+    """From broadcast tracking alone: a narrower camera hides some detections, which become the answers.
+
+    It follows the players. Following the ball would tell the models where that is.
+    """
+    players = detections.keep(~detections.is_ball)
+    axes = NARROW.follow(players, rng)
+    visible = players.keep(NARROW.sees(players, axes))
+    events = blur(derive_touches(detections), rng)
+    return Task(visible, events, detections.keep(~visible.seen), NARROW.corners(axes))

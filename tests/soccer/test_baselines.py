@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from examples.soccer.baselines import GraphImputer, IndependentTransformer
 from examples.soccer.inputs import cut_window
 from examples.soccer.models import Architecture
-from examples.soccer.paper_features import FORMATIONS, TOKEN_DIM, encode
+from examples.soccer.paper.baselines import GraphImputer, IndependentTransformer
+from examples.soccer.paper.features import FORMATIONS, TOKEN_DIM, encode
 from tests.support.soccer_files import simulated
 
 TINY = Architecture(dim=16, ff_dim=16, num_heads=2, depth=1)

@@ -3,14 +3,17 @@
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.image import imread
 from PIL import Image
 
-from examples.soccer import demo, study, training
 from examples.soccer.__main__ import main
-from examples.soccer.recipes import RECIPES
+from examples.soccer.paper import study
+from examples.soccer.plots import pitch
+from examples.soccer.recipes import RECIPES, SYSTEMS
 from examples.soccer.storage import load_match
+from examples.soccer.training import demo, loop
 from tests.support.soccer_files import fill, run, save, tables
 
 
@@ -19,7 +22,7 @@ def test_demo_prints_scores_and_saves_a_picture(tmp_path, capsys, monkeypatch):
     main(["demo", "--steps", "3", "--seed", "1", "--out", str(tmp_path / "new" / "folder")])
 
     printed = capsys.readouterr().out
-    for system in "Linear interpolator", "STT", "Event2Tracking":
+    for system in "Straight lines", "STT", "Event2Tracking":
         assert re.search(rf"^{system} +\d+\.\d\d +\d+\.\d\d$", printed, re.MULTILINE)
     assert "simulated" in printed
     assert "derived from the ball's track" in printed
@@ -39,11 +42,12 @@ def test_evaluate_scores_rows_in_play_and_the_unseen_apart(tmp_path, capsys):
     truth = tables(100)[2].assign(x=np.tile(np.arange(23), 100), y=10, in_play=lambda rows: rows.time < 10)
     is_ball, seen = truth.agent == "ball", truth.time < 5
     error = np.select([~truth.in_play, is_ball, seen], [7, 4, 1], 3)
-    result = truth.assign(y=truth.y + error, seen=seen & ~is_ball).drop(columns="in_play")
+    radius = np.where(truth.time < 9, 3.5, 2)  # holds four fifths of the unseen players, and never the ball
+    result = truth.assign(y=truth.y + error, radius=radius, seen=seen & ~is_ball).drop(columns="in_play")
     run("evaluate", save(result[1:], tmp_path / "result.csv"), save(truth, tmp_path / "truth.csv"))
     printed = capsys.readouterr().out
-    assert re.search(r"all +2\.00 +4\.00\nunseen +3\.00 +4\.00", printed)
-    assert f"over 12 m/s: {22 / (22 * 99 - 1):.1%}"[:-1] in printed  # everyone jumps once by 4 m
+    assert re.search(r"all +2\.00 +4\.00\nunseen +3\.00 +4\.00\nshare within radius +0\.80 +0\.00", printed)
+    assert "over 12 m/s: 0.000%" in printed  # everyone jumps by 2 m in play, and by 4 m only after it
     assert "Not scored: 1 rows" in printed
     with pytest.raises(SystemExit, match="2"):
         run("evaluate", tmp_path / "truth.csv", tmp_path / "result.csv")
@@ -64,8 +68,31 @@ def test_plot_draws_a_moment_and_animates_a_passage(tmp_path, capsys):
     assert "period 1 runs from 0 to 19.8 s" in capsys.readouterr().err
 
 
+def test_a_player_keeps_their_number_and_colour_after_half_time(tmp_path, monkeypatch):
+    first = tables(50)[0].replace({"team": {"home": r"$\frac$ FC"}})
+    result = fill(tmp_path, pd.concat([first, first.assign(period=2, x=-first.x)]))
+    drawn, draw = [], pitch._draw
+    monkeypatch.setattr(pitch, "_draw", lambda axes, *rest: drawn.append(axes) or draw(axes, *rest))
+    for period in 1, 2:
+        run("plot", tmp_path / "out.csv", "--time", 5, "--period", period, "--out", tmp_path / "moment.png")
+    before, after = (sorted((text.get_text(), text.get_color()) for text in axes.texts) for axes in drawn)
+    assert before == after
+    assert [number for number, _ in before] == sorted(name[5:] for name in first.agent[:22])
+    radii = [patch.radius for patch in drawn[0].patches if patch.get_alpha() == 0.1]
+    assert sorted(radii) == sorted(result.query("period == 1 and time == 5 and seen == 0").radius)
+
+
+def test_check_films_a_truth_and_scores_the_model_beside_the_baselines(tmp_path, capsys):
+    _, events, truth = tables(300)
+    run("check", save(truth, tmp_path / "truth.csv"), "--events", save(events, tmp_path / "events.csv"))
+    printed = capsys.readouterr().out
+    lines, model = (float(re.search(rf"{row} +([\d.]+)", printed)[1]) for row in ("lines: players", "all"))
+    assert 0 < model < 0.7 * lines
+    assert "simulated cameras, and logged events" in printed
+
+
 def test_table1_scores_every_system_and_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(study, "WINDOWS", (10, 20))
+    monkeypatch.setattr(study, "SEEDS", {10: 2, 60: 1})
     for part in "train", "test":
         (tmp_path / part).mkdir()
         for name, table in zip(("broadcast.csv.gz", "events.csv", "truth.csv.gz"), tables(200), strict=True):
@@ -73,10 +100,12 @@ def test_table1_scores_every_system_and_resumes(tmp_path, monkeypatch):
     out = tmp_path / "out"
     run("table1", tmp_path, "--steps", 1, "--out", out)
     table = (out / "table1.md").read_text()
-    assert re.search(r"\| 20 s \| [\d.]+ / - \|( [\d.]+ / [\d.]+ \|){4} - / [\d.]+ \|", table)
+    for system in SYSTEMS.values():
+        assert re.search(rf"\| {system} \| [\d.]+ ±[\d.]+ / [\d.]+ ±[\d.]+ \| [\d.]+ / [\d.]+ \|", table)
+    assert re.search(r"\| Added timestamps long \|  \| [\d.]+ / [\d.]+ \|", table)
     assert len(list(out.glob("figure[456].png"))) == 3
 
-    monkeypatch.setattr(training.Learner, "training_step", lambda *_: pytest.fail("it trained again"))
+    monkeypatch.setattr(loop.Learner, "training_step", lambda *_: pytest.fail("it trained again"))
     monkeypatch.setattr(study, "draw_figures", lambda *_: None)
     run("table1", tmp_path, "--steps", 1, "--out", out)
     assert (out / "table1.md").read_text() == table
@@ -84,6 +113,6 @@ def test_table1_scores_every_system_and_resumes(tmp_path, monkeypatch):
 
 def test_every_run_of_table1_trains_on_as_many_frames():
     base = RECIPES["small"]
-    for window in study.WINDOWS:
-        recipe = study.share_of_budget(base, "stt", window)
-        assert recipe.steps * recipe.batch_size * window == pytest.approx(base.steps * 60, rel=1e-3)
+    for name, recipe in study.runs(base):
+        seconds = recipe.steps * recipe.batch_size * recipe.window / (12 if name.endswith("long") else 1)
+        assert seconds == pytest.approx(base.steps * 60, rel=1e-3)

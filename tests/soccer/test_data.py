@@ -4,17 +4,17 @@ from dataclasses import fields, replace
 
 import numpy as np
 import pytest
+from matplotlib.path import Path as Outline
 from numpy.testing import assert_allclose, assert_array_equal
 
-from examples.soccer.camera import Camera, follow_players
-from examples.soccer.evaluation import score
-from examples.soccer.events import Events, ball_between_events, derive_touches
-from examples.soccer.interpolation import interpolate_linearly
-from examples.soccer.outliers import drop_wild
+from examples.soccer.files.outliers import drop_contradictions, drop_wild
+from examples.soccer.interpolation import interpolate_linearly, straight_lines
+from examples.soccer.simulation.touches import derive_touches
 from examples.soccer.skillcorner import extract_match
 from examples.soccer.storage import EMBEDDED_MATCH, load_match, save_match
-from examples.soccer.task import make_task
-from examples.soccer.tracking import ROLES, Tracking
+from examples.soccer.task import Task, make_task
+from examples.soccer.tracking import ROLES, Events, Tracking
+from examples.soccer.training.scoring import compare, score
 
 UNSEEN = (np.nan, np.nan)
 
@@ -76,6 +76,13 @@ def test_wild_detections_are_dropped():
     assert_array_equal(cleaned.seen.T, [[1, 0, 0, 0, 1], [1, 1, 1, 0, 0]])
 
 
+def test_of_two_stretches_that_no_run_can_join_the_shorter_gives_way():
+    mistaken = [(0, 0)] * 4 + [(30, 0)] * 2 + [UNSEEN] + [(1, 0)] * 4
+    sprinting = [(2.2 * frame, 0) for frame in range(11)]
+    cleaned = drop_contradictions(tracking_of(mistaken, sprinting, sides=[1, 1]))
+    assert_array_equal(cleaned.seen.T, [[1] * 4 + [0] * 3 + [1] * 4, [1] * 11])
+
+
 def test_interpolator_draws_lines_in_time_and_holds_the_ends():
     tracking = tracking_of([UNSEEN, (0, 8), UNSEEN, (4, 0), UNSEEN], sides=[1], times=[0, 1, 2, 5, 6])
     assert_allclose(interpolate_linearly(tracking)[:, 0], [(0, 8), (0, 8), (1, 6), (4, 0), (4, 0)])
@@ -92,7 +99,7 @@ def test_interpolator_puts_the_never_seen_at_a_centroid_of_those_on_the_pitch():
 
 def test_score_averages_over_detections_for_players_and_ball_apart():
     truth = tracking_of([(3, 4), (0, 1)], [(0, 9), UNSEEN], [UNSEEN, (6, 8)], sides=[1, -1, 0])
-    assert score(np.zeros((2, 3, 2)), truth) == (5, 10)
+    assert score(compare(np.zeros((2, 3, 2)), Task(truth, None, truth))) == (5, 10)
 
 
 @pytest.mark.parametrize(("distance", "touches"), [(1.5, 1), (2.5, 0)])
@@ -107,18 +114,26 @@ def test_a_touch_is_a_turn_of_the_ball_within_reach(distance, touches):
 
 def test_ball_runs_straight_between_events():
     events = Events(np.array([1.0, 3.0]), np.array([(0, 0), (8, 4)]), np.array([0, 1]), np.array([0, 0]))
-    assert_allclose(ball_between_events(events, np.array([0, 1.5, 4])), [(0, 0), (2, 1), (8, 4)])
+    ball = tracking_of([UNSEEN] * 3, sides=[0], times=[0, 1.5, 4])
+    assert_allclose(straight_lines(ball, events)[:, 0], [(0, 0), (2, 1), (8, 4)])
 
 
-def test_camera_sees_a_wedge_and_never_the_ball():
-    tracking = tracking_of([(12, 30)], [(12, -30)], [(0, -30)], [(0, 0)], sides=[1, 1, 1, 0])
-    assert_array_equal(Camera(aim=np.zeros(1)).film(tracking).seen, [[1, 0, 1, 0]])
-
-
-def test_camera_does_not_follow_the_ball(halves):
+def test_the_narrow_camera_neither_shows_nor_follows_the_ball(halves):
     half = halves[0]
     moved = replace(half, positions=half.positions + 20 * half.is_ball[:, None].astype(np.float32))
-    assert_array_equal(*(follow_players(each, np.random.default_rng(0)).aim for each in (half, moved)))
+    task, other = (make_task(each, np.random.default_rng(0)) for each in (half, moved))
+    assert_array_equal(task.view, other.view)
+    assert not task.visible.seen[:, half.is_ball].any()
+
+
+def test_the_drawn_view_holds_the_players_who_are_seen(halves):
+    task = make_task(halves[0].cut(slice(1000)), np.random.default_rng(0))
+    players = ~task.visible.is_ball
+    for frame in range(100, 1000, 50):
+        outline = Outline(task.view[frame])
+        assert_array_equal(
+            outline.contains_points(halves[0].positions[frame, players]), task.visible.seen[frame, players]
+        )
 
 
 def test_task_splits_the_detections_and_blurs_the_events(halves):

@@ -1,14 +1,20 @@
 """`reconstruct` on files as people save them, and on files that are wrong."""
 
 import gzip
+import signal
+import subprocess
+import sys
+import time
+import unicodedata
 
 import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
-from examples.soccer.tables import write_table
-from tests.support.soccer_files import fill, run, save, tables
+from examples.soccer import filling
+from examples.soccer.files.tables import write_table
+from tests.support.soccer_files import attacking_right, fill, run, save, tables
 
 BROADCAST, EVENTS, _ = tables(300)
 LONG_BROADCAST, LONG_EVENTS, _ = tables(1500)
@@ -18,7 +24,12 @@ def text(table, **options):
     return table.to_csv(index=False, **options)
 
 
+def as_timedeltas(seconds):
+    return pd.to_timedelta(seconds, unit="s").dt.round("ms")
+
+
 def in_order(table):
+    table = table.assign(agent=table.agent.str.replace("^M.*ller$", "home_7", regex=True))
     return table.sort_values(["time", "agent"], key=lambda c: c if c.name == "time" else c.str.lower())
 
 
@@ -38,6 +49,13 @@ SAVINGS = {
     "spaces": lambda table: text(table).replace(",", " , "),
     "shuffled rows and columns": lambda table: text(table.sample(frac=1, random_state=0).iloc[:, ::-1]),
     "empty last columns": lambda table: text(table).replace("\n", ",,\n"),
+    "Windows-1252": lambda table: text(table).replace("home_7", "Müller").encode("cp1252"),
+    "UTF-16": lambda table: text(table, sep="\t").replace("home_7", "Müller").encode("utf-16"),
+    "an accent decomposed once": lambda table: (
+        text(table).replace("home_7", unicodedata.normalize("NFD", "Müller"), 1).replace("home_7", "Müller")
+    ),
+    "mm:ss": lambda table: text(table.assign(time=[f"{t // 60:02.0f}:{t % 60:05.2f}" for t in table.time])),
+    "timedeltas": lambda table: text(table.assign(time=as_timedeltas(table.time))),
     "periods with a point": lambda table: text(table.astype({"period": float})),
 }
 
@@ -46,7 +64,7 @@ SAVINGS = {
 def test_any_saving_gives_the_clean_result(saving, clean, tmp_path):
     result = in_order(fill(tmp_path, SAVINGS[saving](BROADCAST), SAVINGS[saving](EVENTS)))
     numbers = ["time", "x", "y", "seen"]
-    np.testing.assert_array_equal(result[numbers], clean[numbers])
+    np.testing.assert_allclose(result[numbers], clean[numbers], atol=0.0011)
 
 
 def test_gzip_and_parquet_go_in_and_out(clean, tmp_path):
@@ -68,19 +86,53 @@ def test_gzip_and_parquet_go_in_and_out(clean, tmp_path):
         assert_frame_equal(in_order(read(tmp_path / target))[["x", "y"]], clean[["x", "y"]])
 
 
+def test_a_workbook_with_a_title_and_cells_of_time(clean, tmp_path):
+    BROADCAST.to_excel(tmp_path / "in.xlsx", index=False, startrow=2)
+    events = EVENTS.assign(time=(pd.Timestamp(0) + as_timedeltas(EVENTS.time)).dt.time)
+    events.to_excel(tmp_path / "events.xlsx", index=False)
+    run(
+        "reconstruct",
+        tmp_path / "in.xlsx",
+        "--events",
+        tmp_path / "events.xlsx",
+        "--out",
+        tmp_path / "out.csv",
+    )
+    assert_frame_equal(in_order(pd.read_csv(tmp_path / "out.csv")), clean)
+
+
+def test_data_frames_give_the_files_result_and_are_not_changed(clean):
+    broadcast = BROADCAST.assign(time=as_timedeltas(BROADCAST.time)).set_index(["period", "time"])
+    given = broadcast.copy()
+    result = in_order(filling.fill(broadcast, EVENTS))
+    assert_frame_equal(result, clean, check_dtype=False)
+    assert_frame_equal(broadcast, given)
+    with pytest.raises(ValueError, match="the events has no column 'x'"):
+        filling.fill(BROADCAST, EVENTS.drop(columns="x"))
+
+
 def test_rows_columns_and_sightings_come_back_as_they_were(tmp_path):
     given = BROADCAST.sample(frac=1, random_state=0).assign(Note="007", x=BROADCAST.x + 1e-7)
     fill(tmp_path, given)
     result = pd.read_csv(tmp_path / "out.csv", dtype={"Note": str}, converters={"x": float})
     assert result[["x", "y"]].notna().all(axis=None)
-    result.loc[result.pop("seen") == 0, ["x", "y"]] = np.nan
-    assert_frame_equal(result, given.reset_index(drop=True), check_exact=True)
+    assert list(result) == [*given, "rejected", "radius", "seen"]
+    result.loc[result.seen == 0, ["x", "y"]] = np.nan
+    assert_frame_equal(result[list(given)], given.reset_index(drop=True), check_exact=True)
 
 
 def with_cell(table, column, value):
     changed = table.astype({column: object})
     changed.loc[table.x.notna().idxmax(), column] = value
     return changed
+
+
+def sparse_table(step, gaps):
+    """A small file whose missing rows would fill the memory."""
+    times = (np.arange(gaps + 1)[:, None] * 59 + np.arange(4) * step).ravel()
+    return pd.concat(
+        BROADCAST.dropna()[index % 9 :][:12].assign(time=time) for index, time in enumerate(times)
+    )
 
 
 WRONG = {
@@ -100,18 +152,22 @@ WRONG = {
     "no player is ever seen": (BROADCAST.assign(x=np.nan, y=np.nan), None),
     "no rows": (BROADCAST[:0], None),
     "has none": ("", None),
-    "not UTF-8": (text(BROADCAST).encode("utf-16"), None),
+    "or mm:ss or hh:mm:ss, got '0.0'": (with_cell(BROADCAST, "time", "00:01"), None),
+    "in steps of 2.31481e-06. It must be in seconds, not in days": (
+        BROADCAST.assign(time=BROADCAST.time / 86400),
+        None,
+    ),
+    "over ten events a second": (BROADCAST, EVENTS.assign(time=EVENTS.time / 86400)),
+    "0.004 to 2.5 s apart": (sparse_table(1e-4, gaps=2), None),
+    "the limit is 20,000,000": (sparse_table(0.004, gaps=150), None),
+    "Give each its team": (LONG_BROADCAST, attacking_right(LONG_EVENTS).assign(agent="", team="")),
     "'seen' column already": (BROADCAST.assign(seen=1), None),
     "on another clock. In period 1 they run from 27": (BROADCAST, EVENTS.assign(time=EVENTS.time + 2700)),
     "not in minutes or frames": (BROADCAST.assign(time=BROADCAST.time * 5), None),
-    "not in minutes": (BROADCAST.assign(time=BROADCAST.time / 60), None),
+    "not in days, minutes": (BROADCAST.assign(time=BROADCAST.time / 60), None),
     "if -12 s is added": (LONG_BROADCAST, LONG_EVENTS.assign(time=LONG_EVENTS.time + 12)),
     "if -280 s is added": (LONG_BROADCAST, LONG_EVENTS.assign(time=LONG_EVENTS.time + 280)),
     "In period 1 they fit": (LONG_BROADCAST, LONG_EVENTS.assign(time=LONG_EVENTS.time + 40, agent="NA")),
-    "fit only if mirrored in x and y": (
-        LONG_BROADCAST,
-        LONG_EVENTS.assign(x=-LONG_EVENTS.x, y=-LONG_EVENTS.y),
-    ),
     "the events' periods are first": (BROADCAST, EVENTS.assign(period="first")),
     "no agent is in the tracking": (BROADCAST, EVENTS.assign(agent="someone")),
 }
@@ -141,3 +197,18 @@ def test_a_write_that_fails_halfway_leaves_nothing(tmp_path):
     with pytest.raises(OSError, match="disk full"):
         write_table(pd.DataFrame({"x": [0] * 200_000 + [Unwritable()]}), tmp_path / "out.csv")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_command_that_is_terminated_while_writing_leaves_nothing(tmp_path):
+    slowly = (
+        "import pandas, runpy, time; pandas.DataFrame.to_csv = lambda *_, **__: time.sleep(99); "
+        "runpy.run_module('examples.soccer', run_name='__main__')"
+    )
+    path, out = save(BROADCAST, tmp_path / "broadcast.csv"), tmp_path / "new" / "out.csv"
+    with subprocess.Popen([sys.executable, "-c", slowly, "reconstruct", path, "--out", out]) as process:
+        while process.poll() is None and not list(out.parent.glob(".draft-*")):
+            time.sleep(0.1)
+        time.sleep(0.5)
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert list(out.parent.iterdir()) == []

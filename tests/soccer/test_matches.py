@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import spearmanr
 
-from examples.soccer.evaluation import score
-from examples.soccer.events import ball_between_events
-from examples.soccer.interpolation import interpolate_linearly
-from examples.soccer.lineups import guess_spells, role_index
+from examples.soccer.files.lineups import role_index
+from examples.soccer.interpolation import straight_lines
 from examples.soccer.tracking import ROLES
-from tests.support.soccer_files import distances, fill, simulated, tables
+from examples.soccer.training.scoring import compare, score
+from tests.support.soccer_files import attacking_right, distances, fill, simulated, tables
 
 BROADCAST, EVENTS, TRUTH = tables()
 XY = ["x", "y"]
@@ -25,9 +25,9 @@ def plain(tmp_path_factory):
 
 def test_it_beats_the_interpolator_and_nobody_jumps(plain):
     errors, task = distances(plain, TRUTH), simulated()
-    assert errors.drop("ball").mean() < 0.7 * score(interpolate_linearly(task.visible), task.answers).players
-    lines = ball_between_events(task.events, task.answers.times)
-    assert errors["ball"].mean() < score(lines[:, None], task.answers).ball
+    lines = score(compare(straight_lines(task.visible, task.events), task))
+    assert errors.drop("ball").mean() < 0.7 * lines.players
+    assert errors["ball"].mean() < lines.ball
 
     def top_speeds(table):
         moves = table.groupby("agent")[XY].diff()
@@ -37,6 +37,39 @@ def test_it_beats_the_interpolator_and_nobody_jumps(plain):
     steady = (top_speeds(TRUTH) < 10).drop("ball")
     assert steady.sum() > 15
     assert top_speeds(plain).drop("ball")[steady].max() < 12
+
+
+def test_the_radius_grows_with_the_error(plain):
+    unseen = (plain.seen == 0).to_numpy()
+    errors, radii = distances(plain, TRUTH).to_numpy()[unseen], plain.radius.to_numpy()[unseen]
+    assert spearmanr(errors, radii).statistic > 0.4
+    assert 0.8 < (errors <= radii).mean() < 0.99
+
+
+@pytest.mark.parametrize("late", [0, 3])
+@pytest.mark.parametrize("named", [True, False])
+def test_events_of_teams_that_both_attack_to_the_right_are_turned_round(named, late, tmp_path, caplog):
+    broadcast, events, truth = tables(1500)
+    events = events if named else events.assign(agent="")
+    expected = distances(fill(tmp_path, broadcast, events), truth)["ball"].mean()
+    assert "to fit" not in caplog.text
+    result = fill(tmp_path, broadcast, attacking_right(events).assign(time=events.time + late))
+    assert distances(result, truth)["ball"].mean() == pytest.approx(expected, abs=0.2)
+    assert "mirrored the events of home in x and y" in caplog.text
+
+
+def test_a_ball_at_the_origin_whenever_it_is_unseen_is_filled(tmp_path, caplog):
+    shown = BROADCAST.mask((BROADCAST.agent == "ball") & (BROADCAST.time % 20 < 10), TRUTH)
+    expected = fill(tmp_path, shown, EVENTS)
+    shown.loc[(shown.agent == "ball") & shown.x.isna(), XY] = 0
+    pd.testing.assert_frame_equal(fill(tmp_path, shown, EVENTS), expected)
+    assert "leaps to (0, 0)" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["ball_out", "GENERIC:Offside", "GoalDisallowed", "pressure", "Shot faced"])
+def test_events_away_from_the_ball_do_not_pin_it(kind, plain, tmp_path):
+    away = pd.DataFrame({"period": 1, "time": [20, 50], "type": kind, "agent": "home_1", "team": "home"})
+    assert_array_equal(fill(tmp_path, BROADCAST, pd.concat([EVENTS, away]))[XY], plain[XY])
 
 
 def test_events_help_the_ball_and_are_not_needed(plain, tmp_path):
@@ -69,7 +102,7 @@ def test_rows_left_out_come_back(plain, tmp_path):
     ever_seen = plain[plain.agent.isin([*BROADCAST.dropna().agent, "ball"])]
     assert len(result) == len(ever_seen.query("@result.time.min() <= time <= @result.time.max()"))
     assert distances(result, plain).mean() < 0.3
-    assert f",{2**60 + 1},1\n" in (tmp_path / "out.csv").read_text()
+    assert f",{2**60 + 1},0," in (tmp_path / "out.csv").read_text()
 
 
 @pytest.mark.parametrize("restart", [0, 2700])
@@ -99,33 +132,12 @@ def test_a_substitution_and_a_red_card(plain, tmp_path):
     assert distances(result, change(plain)).mean() < 0.6
 
 
-def test_substitutes_with_rows_sit_on_the_bench(plain, tmp_path, caplog):
+def test_substitutes_with_rows_get_no_position(plain, tmp_path, caplog):
     substitute = BROADCAST[BROADCAST.agent == "home_7"].assign(agent="home_77", x=np.nan, y=np.nan)
     result = fill(tmp_path, pd.concat([BROADCAST, substitute]), EVENTS)
-    assert (result[result.agent == "home_77"].y < -34).all()
+    assert result[result.agent == "home_77"][[*XY, "radius"]].isna().all(axis=None)
     assert distances(result, plain).mean() < 0.05
     assert "bench" in caplog.text
-
-
-def test_spells_are_guessed_from_sightings():
-    """Twelve share eleven places. Player 0 makes way for player 11, and player 1 is sent off."""
-    times = np.arange(0, 2000.0, 10)
-    seen = (times[:, None] % 100 == 50) & np.ones(12, bool)
-    seen[times > 500, 0] = seen[times < 600, 11] = seen[times > 1000, 1] = False
-    spells = guess_spells(times, seen, np.ones(12), np.full(12, ROLES.index("outfield")))
-    assert spells[:, 2:11].all()
-    assert (spells[:, 0] != spells[:, 11]).all()
-    assert_array_equal(spells[:, 1], times <= 950)
-
-
-def test_a_stray_sighting_and_an_unseen_goalkeeper_leave_eleven():
-    """Player 0 makes way for player 11 near the end. Player 10 keeps goal, and player 12 is not used."""
-    times = np.arange(2000.0)
-    seen = np.tile(np.arange(13) != 10, (2000, 1))
-    seen[1800:, 0] = seen[:1800, 11] = seen[:, 12] = False
-    seen[5, 11] = True
-    roles = np.where(np.arange(13) == 10, ROLES.index("goalkeeper"), ROLES.index("outfield"))
-    assert_array_equal(guess_spells(times, seen, np.ones(13), roles), seen | (np.arange(13) == 10))
 
 
 def test_a_wild_detection_stays_but_moves_nothing(plain, tmp_path):
@@ -133,7 +145,8 @@ def test_a_wild_detection_stays_but_moves_nothing(plain, tmp_path):
     wild = BROADCAST.copy()
     wild.loc[row, XY] = 150, 90
     result = fill(tmp_path, wild, EVENTS)
-    assert result.loc[row, XY].tolist() == [150, 90]
+    assert result.loc[row, [*XY, "rejected"]].tolist() == [150, 90, 1]
+    assert result.radius[row] > 100
     assert_allclose(result[XY].drop(row), plain[XY].drop(row), atol=0.01)
 
 

@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from axialformer import collate
-from examples.soccer.events import NO_EVENTS
 from examples.soccer.features import EVENT_DIM, TOKEN_DIM, encode
 from examples.soccer.inference import reconstruct
 from examples.soccer.inputs import Inputs
 from examples.soccer.models import Architecture
 from examples.soccer.recipes import RECIPES, SYSTEMS
 from examples.soccer.storage import load_match
-from examples.soccer.task import make_task
+from examples.soccer.task import NARROW, make_task
+from examples.soccer.tracking import NO_EVENTS
 
 TINY = Architecture(dim=8, ff_dim=16, num_heads=2, depth=2, event_depth=2)
-ROTARY = replace(TINY, reach=2, proximity=True)
+ROTARY = replace(TINY, reach=2, proximity=True, radius=True)
 seeded = settings(max_examples=10, deadline=None, derandomize=True, database=None)
 
 
@@ -142,7 +142,7 @@ def test_windows_fade_into_one_another(task):
         def forward(self, inputs):
             return inputs.times[..., None, None].float().expand_as(inputs.anchors)
 
-    recipe = replace(RECIPES["small"], window=10)
+    recipe = replace(RECIPES["paper"], window=10)
     track = reconstruct(Drifting(1, 1), recipe, task.visible, task.events)[:, -1, 0]
     assert np.abs(np.diff(track)).max() < 0.05 * np.ptp(track)
 
@@ -150,14 +150,12 @@ def test_windows_fade_into_one_another(task):
 def test_hidden_detections_do_not_reach_the_inputs(passage, task, monkeypatch):
     """Move every hidden player further out of view and delete the ball. With the camera's path and
     the blurred events held fixed, the inputs must stay the same."""
-    aim = task.camera.aim
-    across_view = np.stack([np.cos(aim), -np.sin(aim)], axis=-1)[:, None]
-    offsets = np.nan_to_num(task.answers.positions - task.camera.outline(0)[0])
-    outwards = np.sign((offsets * across_view).sum(axis=-1, keepdims=True)) * across_view
-    moved = passage.positions + (5 * outwards * task.answers.seen[..., None]).astype(np.float32)
-    other_truth = replace(passage, positions=moved).keep(~passage.is_ball)
+    axes = NARROW.follow(passage.keep(~passage.is_ball), np.random.default_rng(0))
+    outwards = np.nan_to_num(task.answers.positions - task.view.mean(axis=1, keepdims=True))
+    other_truth = replace(passage, positions=passage.positions + np.float32(0.2 * outwards))
+    other_truth = other_truth.keep(~passage.is_ball)
 
-    monkeypatch.setattr("examples.soccer.task.follow_players", lambda *_: task.camera)
+    monkeypatch.setattr(type(NARROW), "follow", lambda *_: axes)
     monkeypatch.setattr("examples.soccer.task.blur", lambda *_: task.events)
     other = make_task(other_truth, np.random.default_rng(0))
     assert_close(encode(other.visible, other.events), encode(task.visible, task.events), atol=0, rtol=0)

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from examples.soccer.augmentation import change_pace, change_shape
-from examples.soccer.events import NO_EVENTS, blur, derive_touches
-from examples.soccer.pinhole import Pinhole
-from examples.soccer.retiming import retime
-from examples.soccer.smoother import smooth
-from examples.soccer.viewpoint import camera_side
+from examples.soccer.ours.fitting import error, fit
+from examples.soccer.ours.retiming import retime
+from examples.soccer.ours.smoother import smooth
+from examples.soccer.ours.viewpoint import camera_side
+from examples.soccer.simulation.augmentation import change_pace, change_shape
+from examples.soccer.simulation.camera import Pinhole
+from examples.soccer.simulation.touches import blur, derive_touches
+from examples.soccer.tracking import NO_EVENTS
 from tests.support.soccer_files import simulated
 
 TRUTH = simulated(1500).answers
@@ -48,7 +50,7 @@ def test_the_smoother_carries_an_unseen_player_along_with_the_others():
     lost = np.flatnonzero(truth.is_outfield)[0]
     seen = np.ones((50, 23), bool)
     seen[1:-1, lost] = False
-    positions = smooth(truth.keep(seen), retime(truth, NO_EVENTS))
+    positions = smooth(truth.keep(seen), NO_EVENTS)
     assert 5 < positions[25, lost, 0] - positions[0, lost, 0] < 11
     assert_allclose(positions[seen], truth.positions[seen], atol=0.3)
 
@@ -63,7 +65,7 @@ def test_the_smoother_ignores_those_off_the_pitch():
         for name, value in vars(visible).items()
         if name != "times"
     }
-    log = retime(visible, NO_EVENTS)
+    log = NO_EVENTS
     assert_allclose(smooth(benched, log)[:, others], smooth(replace(visible, **arrays), log), atol=1e-2)
 
 
@@ -80,3 +82,10 @@ def test_a_loose_clock_is_measured_and_tightened(rng):
     before, after = (np.abs(each.times - exact.times[each.types]).mean() for each in (loose, log.events))
     assert after < 0.8 * before
     assert_array_equal(retime(TRUTH, exact).events.times, exact.times)
+
+
+def test_fitting_the_springs_lowers_the_error():
+    tasks = [simulated(150)]
+    assert error(fit(tasks, steps=2), tasks) < 0.95 * error(
+        np.array([1e-2, 1e-5])[:, None, None] * np.ones((2, 9)), tasks
+    )

@@ -9,17 +9,20 @@ import torch
 from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
-from examples.soccer import training
 from examples.soccer.checkpoints import SHIPPED, load_model, read_checkpoint
-from examples.soccer.files import InputError
+from examples.soccer.files.writing import InputError
 from examples.soccer.filling import fill_tracking
 from examples.soccer.models import Architecture
 from examples.soccer.recipes import RECIPES
-from examples.soccer.sampling import Footage, Round
-from examples.soccer.training import position_loss, train
+from examples.soccer.training import loop as training
+from examples.soccer.training.learning import Muon, position_loss
+from examples.soccer.training.loop import train
+from examples.soccer.training.sampling import Footage, Round, grown
 from tests.support.soccer_files import fill, run, save, simulated, tables
 
-TINY = Architecture(dim=8, ff_dim=16, num_heads=2, depth=1, event_depth=1, reach=5, proximity=True)
+TINY = Architecture(
+    dim=16, ff_dim=16, num_heads=2, depth=1, event_depth=1, reach=5, proximity=True, radius=True
+)
 QUICK = replace(RECIPES["ours"], architecture=TINY, window=8, batch_size=2, steps=6)
 MATCHES = [[Footage(truth=simulated(200).answers)]]
 
@@ -48,9 +51,40 @@ def test_loss_weighs_agents_and_skips_missing_targets():
     assert position_loss(*arguments, squared=True) == (25 + 3 * 1) / 4
 
 
+def test_the_loss_is_least_for_a_radius_that_holds_nine_in_ten():
+    targets = torch.stack([torch.arange(1.0, 102), torch.zeros(101)], dim=1)
+    losses = [
+        position_loss(torch.tensor([0.0, 0, radius]), targets, torch.ones(101)) for radius in range(1, 102)
+    ]
+    assert torch.stack(losses).argmin() + 1 == 91
+
+
+def test_muon_moves_matrices_as_torchs_does():
+    torch.manual_seed(0)
+    ours = [torch.randn(shape, requires_grad=True) for shape in [(16, 32), (16, 32), (48, 16)]]
+    start, theirs = parameters_to_vector(ours).detach(), [each.detach().clone() for each in ours]
+    settings = {"lr": 0.01, "weight_decay": 0.1}
+    optimizers = Muon(ours, **settings), torch.optim.Muon(theirs, adjust_lr_fn="match_rms_adamw", **settings)
+    for _ in range(3):
+        for one, other in zip(ours, theirs, strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    moved, expected = (parameters_to_vector(each) - start for each in (ours, theirs))
+    assert (moved - expected).norm() < 0.05 * expected.norm()  # torch orthogonalises in bf16
+
+
+def test_clips_grow_and_each_step_keeps_its_frames():
+    recipe = RECIPES["small"]
+    stages = [grown(recipe, step) for step in (0, recipe.steps // 2, recipe.steps - 1)]
+    assert [stage.window for stage in stages] == [5, 20, 60]
+    assert {stage.window * stage.batch_size for stage in stages} == {60}
+
+
 def test_the_paper_recipe_is_the_papers():
     recipe = RECIPES["paper"]
-    learner = training.Learner(recipe, MATCHES, [])
+    learner = training.Learner(recipe, MATCHES, [], {})
     assert sum(weight.shape == (512, 128) for weight in learner.parameters()) == 4 + 4
     [settings] = learner.configure_optimizers().param_groups
     assert (settings["lr"], settings["weight_decay"], recipe.ball_weight) == (1e-4, 0, 11)
@@ -81,6 +115,29 @@ def test_a_killed_run_carries_on_to_the_same_weights(tmp_path, monkeypatch):
     assert not torch.equal(weights(replace(QUICK, seed=1), tmp_path / "other"), whole)
     with pytest.raises(InputError, match=r"other settings \(seed\)"):
         weights(replace(QUICK, seed=1), tmp_path / "killed")
+
+
+def changed(part, **changes):
+    return [[replace(LOGGED, **{part: replace(getattr(LOGGED, part), **changes)})]]
+
+
+LOGGED = Footage(truth=simulated(200).answers, events=simulated(200).events)
+OTHER_RUNS = [
+    ("events", {"matches": changed("events", times=LOGGED.events.times + 0.1)}),
+    ("events", {"matches": changed("events", agents=LOGGED.events.agents[::-1])}),
+    ("positions", {"matches": changed("truth", positions=LOGGED.truth.positions + 1)}),
+    ("validation data", {"validation": [LOGGED]}),
+    ("devices", {"devices": 2}),
+    ("precision", {"precision": "bf16-mixed"}),
+]
+
+
+def test_a_run_does_not_carry_on_with_other_data_or_hardware(tmp_path):
+    same = {"recipe": replace(QUICK, steps=1), "matches": [[LOGGED]], "out": tmp_path}
+    train(**same, enable_progress_bar=False)
+    for cause, changes in OTHER_RUNS:
+        with pytest.raises(InputError, match=f"other settings .*{cause}"):
+            train(**same | changes)
 
 
 def test_bf16_trains_near_float32(tmp_path):
@@ -154,8 +211,8 @@ def test_a_checkpoint_runs_no_code(tmp_path):
 
 
 def test_newer_and_damaged_checkpoints_are_named(tmp_path):
-    torch.save(read_checkpoint(SHIPPED) | {"format_version": 2}, tmp_path / "newer.ckpt")
-    with pytest.raises(InputError, match="format version 2"):
+    torch.save(read_checkpoint(SHIPPED) | {"format_version": 3}, tmp_path / "newer.ckpt")
+    with pytest.raises(InputError, match="format version 3"):
         load_model(tmp_path / "newer.ckpt")
     with pytest.raises(InputError, match="damaged"):
         load_model(save(SHIPPED.read_bytes()[:5000], tmp_path / "cut.ckpt"))

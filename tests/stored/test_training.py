@@ -1,10 +1,11 @@
-"""A soccer training run that a user left halfway still carries on.
+"""A soccer training run that a user left halfway still carries on, and stored weights still fill a match.
 
-A stored file is never remade. Both were written by `train(RECIPE, made_up_matches(), out)` at commit a3ac858,
-on torch 2.13 and Lightning 2.6.
+A stored file is never remade. The first two were written by `train(RECIPE, made_up_matches(), out)` at commit
+a3ac858, on torch 2.13 and Lightning 2.6.
 
 - `training/last.ckpt`: what the run left when it was killed after 64 steps, with its folder renamed `run`.
 - `training/finished.safetensors`: the weights that it reached when it was not killed.
+- `training/shipped.ckpt`: the weights that were shipped at that commit.
 """
 
 import shutil
@@ -16,20 +17,21 @@ import torch
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from examples.soccer.checkpoints import read_checkpoint, write_checkpoint
-from examples.soccer.events import Events
+from examples.soccer.checkpoints import load_model, read_checkpoint, write_checkpoint
+from examples.soccer.filling import fill_tracking
 from examples.soccer.models import Architecture
-from examples.soccer.recipes import Recipe
-from examples.soccer.sampling import Footage
-from examples.soccer.tracking import Tracking
-from examples.soccer.training import train
+from examples.soccer.recipes import RECIPES, Recipe
+from examples.soccer.tracking import Events, Tracking
+from examples.soccer.training.loop import train
+from examples.soccer.training.sampling import Footage
+from tests.support.soccer_files import fill, simulated, tables
 
 pytestmark = pytest.mark.filterwarnings("ignore:The dirpath has changed")
 
 STORED = Path(__file__).with_name("training")
 RECIPE = Recipe(
     architecture=Architecture(dim=8, ff_dim=16, num_heads=2, depth=1, event_depth=1, reach=5, proximity=True),
-    anchored=True,
+    inputs="ours",
     window=8,
     stride=4,
     learning_rate=3e-3,
@@ -86,3 +88,20 @@ def test_the_tolerance_would_show_lost_moments(tmp_path):
         state["exp_avg"] = torch.zeros_like(state["exp_avg"])
     write_checkpoint(checkpoint, tmp_path / "last.ckpt")
     assert miss(tmp_path) > 5 * TOLERANCE
+
+
+def test_the_first_shipped_weights_give_what_they_did(tmp_path):
+    """A change to the features or the smoother moves these, and needs a new format version."""
+    positions = fill_tracking(simulated().visible, simulated().events, *load_model(STORED / "shipped.ckpt"))
+    expected = [[32.502, -0.312], [-30.899, -8.231], [-18.236, 1.235]]
+    np.testing.assert_allclose(positions[200, [0, 3, 22]], expected, atol=0.02)
+    rows = fill(tmp_path, tables()[0], None, "--checkpoint", STORED / "shipped.ckpt")
+    assert rows.x.notna().all()
+    assert rows.radius.isna().all()
+
+
+def test_a_stored_run_keeps_its_recipe_when_the_named_one_has_changed(tmp_path, caplog):
+    shutil.copy(STORED / "last.ckpt", tmp_path)
+    train(RECIPES["ours"], made_up_matches(), tmp_path, enable_progress_bar=False)
+    assert load_model(tmp_path / "last.ckpt")[1] == RECIPE
+    assert "keeps its own architecture" in caplog.text

@@ -7,20 +7,19 @@ import numpy as np
 import pandas as pd
 
 from examples.soccer.__main__ import main
-from examples.soccer.events import EVENT_TYPES, NO_EVENTS, blur, derive_touches
-from examples.soccer.pinhole import Pinhole
-from examples.soccer.retiming import retime
-from examples.soccer.smoother import smooth
+from examples.soccer.ours.smoother import smooth
+from examples.soccer.simulation.camera import Pinhole
+from examples.soccer.simulation.touches import blur, derive_touches
 from examples.soccer.storage import load_match
 from examples.soccer.task import Task
-from examples.soccer.tracking import ROLES
+from examples.soccer.tracking import EVENT_TYPES, NO_EVENTS, ROLES
 
 
 @cache
 def simulated(frames=400):
     """Real detections, completed into a stand-in for full-pitch tracking, and a simulated broadcast of it."""
     real = load_match()[0].cut(slice(0, 1500))
-    positions = smooth(real, retime(real, NO_EVENTS))
+    positions = smooth(real, NO_EVENTS)
     playing = real.on_pitch.any(axis=0)
     truth = replace(
         real,
@@ -81,3 +80,9 @@ def fill(folder, broadcast, events=None, *more):
 def distances(result, truth):
     both = result.merge(truth, on=["period", "time", "agent"])
     return np.hypot(both.x_x - both.x_y, both.y_x - both.y_y).set_axis(both.agent)
+
+
+def attacking_right(events):
+    """As Opta and StatsBomb log them. The home team defends the right."""
+    signs = np.where(events.team == "home", -1, 1)
+    return events.assign(x=events.x * signs, y=events.y * signs)

@@ -1,0 +1,1 @@
+"""From tables and providers' files to periods, and back."""

@@ -1,0 +1,1 @@
+"""Pictures of the pitch, and the paper's figures."""

@@ -1,0 +1,1 @@
+"""Cameras, touches and variations, for matches that lack them."""

@@ -1,0 +1,1 @@
+"""Clips, the training loop, scores and the demo."""
