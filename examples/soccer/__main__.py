@@ -71,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--match", action="append", required=True, help=f"{FILES_HELP}; once a match", **files)
     add("--validation", help=FILES_HELP, **files)
     add("--out", type=_folder, required=True, help="a folder for checkpoints; a rerun resumes")
+    add("--teacher", type=Path, help="a checkpoint that completes each broadcast that has no truth")
     add("--system", choices=SYSTEMS, help="default: event2tracking")
     add("--window", type=count, help="seconds in a clip (default: the recipe's)")
 

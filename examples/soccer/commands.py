@@ -1,5 +1,6 @@
 """What each command does. Lightning, kloppy and matplotlib are slow to import, so they load when needed."""
 
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,16 @@ from .checkpoints import load_model
 from .files.loading import load_footage, load_result
 from .files.tables import EVENT_COLUMNS, read_table, write_table
 from .files.writing import InputError
-from .filling import fill
+from .filling import fill, fill_tracking
 from .interpolation import straight_lines
 from .ours.smoother import smooth
 from .recipes import RECIPES, Recipe
-from .training.sampling import Match
+from .simulation.touches import derive_touches
+from .training.sampling import Footage, Match
 from .training.scoring import compare, report, score
 
 NamedFiles = list[tuple[str, Path]]
-CAMERAS = 8
+MOST_CAMERAS, FILMED_FRAMES = 32, 15_000  # a short match is filmed several times
 CENTIMETRES = {"x": 2, "y": 2}
 
 
@@ -47,8 +49,9 @@ def evaluate(result: Path, truth: Path) -> None:
 def check(truth: Path, events: Path | None, checkpoint: Path) -> None:
     """Film full-pitch tracking with simulated cameras, and score a model and the baselines on it."""
     (model, recipe), match = load_model(checkpoint), load_footage(truth, None, events, scoring=True)
-    tasks = [period.film(np.random.default_rng(seed)) for seed in range(CAMERAS) for period in match]
-    print(f"{CAMERAS} simulated cameras, and {'logged' if events else 'derived'} events.")
+    cameras = min(FILMED_FRAMES // sum(len(period.fullest.times) for period in match) + 1, MOST_CAMERAS)
+    tasks = [period.film(np.random.default_rng(seed)) for seed in range(cameras) for period in match]
+    print(f"{cameras} simulated cameras, and {'logged' if events else 'derived'} events.")
     for name, system in ("Straight lines", straight_lines), ("The smoother", smooth):
         errors = score(pd.concat(compare(system(task.visible, task.events), task) for task in tasks))
         print(f"{name}: players {errors.players:.2f} m, ball {errors.ball:.2f} m")
@@ -84,13 +87,17 @@ def convert(provider: str, files: list[str], events: list[str] | None, out: Path
     print(f"Wrote {out / 'tracking.csv.gz'}" + f" and {out / 'events.csv'}" * bool(events))
 
 
-def train(match: list[NamedFiles], validation: NamedFiles | None, out: Path, **settings: Any) -> None:
+def train(
+    match: list[NamedFiles], validation: NamedFiles | None, teacher: Path | None, out: Path, **settings: Any
+) -> None:
     """Train a model, or carry on with a run that was stopped."""
     from .training import loop
 
     recipe, options = _recipe_and_options(**settings)
     held_out = _load(validation, scoring=True) if validation else None
-    loop.train(recipe, [_load(files) for files in match], out, held_out, **options)
+    options["teacher"] = teacher and zlib.crc32(teacher.read_bytes())
+    matches = [[_guessed(each, teacher) for each in _load(files)] for files in match]
+    loop.train(recipe, matches, out, held_out, **options)
     print(f"All {recipe.steps:,} steps are done. The weights are in {out / 'last.ckpt'}")
 
 
@@ -120,6 +127,14 @@ def _load(files: NamedFiles, scoring: bool = False) -> Match:
     if len(dict(files)) < len(files):
         raise InputError("a match has one file of each kind. Give --match once for each match")
     return load_footage(**dict(files), scoring=scoring)
+
+
+def _guessed(footage: Footage, teacher: Path | None) -> Footage:
+    if teacher is None or footage.truth:
+        return footage
+    seen = footage.fullest
+    guess = fill_tracking(seen, footage.events or derive_touches(seen), *load_model(teacher))
+    return replace(footage, guess=replace(seen, positions=guess))
 
 
 def _check_ending(out: Path, *endings: str) -> None:

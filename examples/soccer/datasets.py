@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -20,42 +21,39 @@ CARDS = {"FIRST_YELLOW": "yellow card", "SECOND_YELLOW": "second yellow card", "
 
 
 def tracking_rows(dataset: Any) -> pd.DataFrame:
-    """A row for the ball and each named player of each frame. One whose coordinates are None is unseen."""
+    """A row for the ball and for each named player of each frame."""
     dataset = _centred(dataset, domain.TrackingDataset)
     frames = [frame for frame in dataset.frames if frame.period and frame.period.id < 5]  # 5 is a shoot-out
     if not frames:
         raise InputError("kloppy found no frames of play")
     players = [each for each in _players(dataset) if "anon" not in each.player_id]
-    columns = {player: column for column, player in enumerate(players)} | {"ball": -1}
-    starters = dict.fromkeys(player for player in players if player.starting)
-    is_start = len(starters) == 22 and frames[0].period.id == 1 and frames[0].timestamp.total_seconds() < 1
-    index, column, x, y = np.fromiter(
-        (
-            (index, columns[agent], *_xy(point))
-            for index, frame in enumerate(frames)
-            for agent, point in (
-                (starters if is_start and index == 0 else {})
-                | {player: data.coordinates for player, data in frame.players_data.items() if _is_on(data)}
-                | {"ball": frame.ball_coordinates}
-            ).items()
-            if agent in columns
-        ),
-        (float, 4),
-    ).T
+    index, column, x, y = np.fromiter(_cells(frames, players), (float, 4)).T
     if dataset.metadata.provider.value in ("skillcorner", "pff") and np.isfinite(x[column >= 0]).all():
         log.warning("kloppy passes a provider's estimates as sightings. `providers.load` leaves them out.")
 
     names = [(p.player_id, p.full_name, p.jersey_no, p.team.ground.value, _role(p)) for p in players]
     agents = pd.DataFrame([*names, ("ball", "ball", None, "ball", "ball")]).astype({2: "Int64"})
-    moments = pd.DataFrame(
-        (frame.period.id, frame.timestamp.total_seconds(), frame.frame_id) for frame in frames
-    )
-    places = pd.DataFrame({"x": x, "y": y * _y_sign(dataset)})
-    parts = moments.iloc[index.astype(int)], agents.iloc[column.astype(int)], places
+    moments = pd.DataFrame((*_moment(frame), frame.frame_id) for frame in frames)
+    parts = moments.iloc[index.astype(int)], agents.iloc[column.astype(int)]
     rows = pd.concat([part.reset_index(drop=True) for part in parts], axis="columns")
-    rows.columns = pd.Index(["period", "time", "frame", "agent", "name", "number", "team", "role", "x", "y"])
+    rows = rows.set_axis(["period", "time", "frame", "agent", "name", "number", "team", "role"], axis=1)
     rows.attrs = {"provider": dataset.metadata.provider.value, "pitch": _pitch(dataset)}
-    return rows
+    return rows.assign(x=x, y=y * _y_sign(dataset))
+
+
+def _cells(frames: list, players: list) -> Iterator[tuple[int, int, float, float]]:
+    """The starters are in a match's first frame. One with no place is on the bench, unless marked."""
+    columns = {player.player_id: column for column, player in enumerate(players)}
+    starters = [player for player in players if player.starting]
+    if len(starters) == 22 and _moment(frames[0]) < (1, 1):
+        absent = (player for player in starters if player not in frames[0].players_data)
+        yield from ((0, columns[player.player_id], np.nan, np.nan) for player in absent)
+    for index, frame in enumerate(frames):
+        for player, data in frame.players_data.items():
+            x, y = _xy(data.coordinates)
+            if player.player_id in columns and (not isnan(x) or "seen" in data.other_data):
+                yield index, columns[player.player_id], x, y
+        yield index, -1, *_xy(frame.ball_coordinates)
 
 
 def event_rows(dataset: Any, tracking: pd.DataFrame) -> pd.DataFrame:
@@ -89,27 +87,21 @@ def to_kloppy(filled: pd.DataFrame, like: Any) -> Any:
     """The dataset `like`, with the positions that `fill` gave it. `other_data` has each radius and `seen`."""
     centred, players = _centred(like, domain.TrackingDataset), {p.player_id: p for p in _players(like)}
     rows = filled.dropna(subset=["x", "frame"]).assign(y=lambda rows: rows.y * _y_sign(like))
-    found: dict[tuple[int, int], dict] = {}
-    for period, frame, agent, x, y, radius, seen in zip(
-        *(rows[name].tolist() for name in ("period", "frame", "agent", "x", "y", "radius", "seen")),
-        strict=True,
-    ):
-        data = domain.PlayerData(domain.Point(x, y), other_data={"radius": radius, "seen": bool(seen)})
-        found.setdefault((period, frame), {})[players.get(str(agent), "ball")] = data
+    found: dict[tuple, dict] = {}
+    for row in rows.itertuples():
+        about = {"radius": row.radius, "seen": bool(row.seen)}
+        found.setdefault((row.period, row.frame), {})[str(row.agent)] = domain.Point(row.x, row.y), about
 
     def filled_in(frame: Any) -> Any:
-        agents = found.get((frame.period and frame.period.id, frame.frame_id))
-        if agents is None:
+        if not (agents := found.get((frame.period and frame.period.id, frame.frame_id))):
             return replace(frame)
-        ball, old = agents.pop("ball"), frame.players_data
-        for player in agents.keys() & old.keys():
-            if agents[player].other_data["seen"]:
-                agents[player] = replace(
-                    old[player], other_data=old[player].other_data | agents[player].other_data
-                )
-        place = frame.ball_coordinates if ball.other_data["seen"] else ball.coordinates
-        about = frame.other_data | {f"ball_{name}": value for name, value in ball.other_data.items()}
-        return replace(frame, players_data=agents, ball_coordinates=place, other_data=about)
+        (ball, about), data = agents.pop("ball"), {}
+        for agent, (place, more) in agents.items():
+            old = frame.players_data[players[agent]] if more["seen"] else domain.PlayerData(place)
+            data[players[agent]] = replace(old, other_data=old.other_data | more)
+        other = frame.other_data | {f"ball_{name}": value for name, value in about.items()}
+        ball = frame.ball_coordinates if about["seen"] else ball
+        return replace(frame, players_data=data, ball_coordinates=ball, other_data=other)
 
     result = domain.TrackingDataset(list(map(filled_in, centred.frames)), centred.metadata)
     return result.transform(to_coordinate_system=like.metadata.coordinate_system)
@@ -118,9 +110,7 @@ def to_kloppy(filled: pd.DataFrame, like: Any) -> Any:
 def _centred(dataset: Any, kind: Any, pitch: tuple[float, float] | None = None) -> Any:
     """In metres from the centre spot, with y upwards, and on axes that do not turn with possession."""
     if not isinstance(dataset, kind):
-        raise InputError(
-            f"wanted a path, a data frame or a kloppy {kind.__name__}, got {type(dataset).__name__}"
-        )
+        raise InputError(f"wanted a table or a kloppy {kind.__name__}, got {type(dataset).__name__}")
     if dataset.metadata.coordinate_system is None:
         raise InputError("the provider's files do not give the size of the pitch. Add it to their metadata")
     if dataset.metadata.orientation == domain.Orientation.BALL_OWNING_TEAM:
@@ -134,32 +124,21 @@ def _match_players(events: Any, tracking: pd.DataFrame) -> tuple[dict, dict]:
     """The tracking's team and agent for each of the log's: by shirt number, or by name if it has none."""
     squad = tracking.dropna(subset="team").drop_duplicates(["team", "agent"])
     squad = squad[as_labels(squad.team) != "ball"]
-    keys = shirt_numbers(squad), as_labels(squad["name" if "name" in squad else "agent"])
-    known = {
-        (team, key): agent
-        for each in keys
-        for team, key, agent in zip(squad.team, each, squad.agent, strict=True)
-    }
-    players = _players(events)
-    names = as_labels(pd.Series([player.full_name for player in players]))
+    known, players = {}, _players(events)
+    for keys in shirt_numbers(squad), as_labels(squad["name" if "name" in squad else "agent"]):
+        known |= dict(zip(zip(squad.team, keys, strict=True), squad.agent, strict=True))
+    names = dict(zip(players, as_labels(pd.Series(map(str, players))), strict=True))
 
     def matches(teams: dict) -> dict:
-        found = (
-            known.get((teams[p.team], name), known.get((teams[p.team], p.jersey_no)))
-            for p, name in zip(players, names, strict=True)
-        )
-        return {player: agent for player, agent in zip(players, found, strict=True) if agent is not None}
+        keys = ((p, (teams[p.team], key)) for p in players for key in (names[p], p.jersey_no))
+        return {player: known[key] for player, key in keys if key in known}
 
     labels = [*sorted(squad.team.unique(), key=lambda team: str(team).casefold() != "home"), None][:2]
     ways = (dict(zip(events.metadata.teams, labels[::way], strict=True)) for way in (1, -1))
     teams = max(ways, key=lambda teams: len(matches(teams)))
     agents = matches(teams)
-    if lost := {event.player for event in events.events if event.player and event.player not in agents}:
-        log.warning(
-            "%d players of the events, such as %s, match none in the tracking.",
-            len(lost),
-            min(map(str, lost)),
-        )
+    if lost := {str(event.player) for event in events.events if event.player and event.player not in agents}:
+        log.warning("%d players of the events, such as %s, are not in the tracking.", len(lost), min(lost))
     return teams, agents
 
 
@@ -171,13 +150,12 @@ def _kinds(event: Any) -> Iterator[tuple[str, Any]]:
         yield CARDS[card.value] if card else event.event_name, event.player
 
 
-def _moment(event: Any) -> tuple[int, float]:
+def _moment(record: Any) -> tuple[int, float]:
     """Metrica's events may name a period that has ended."""
-    period, time = event.period, event.timestamp
-    while event.dataset.metadata.provider.value == "metrica" and (following := period.next_period):
-        if time < following.start_timestamp - period.start_timestamp:
-            break
-        period, time = following, time - (following.start_timestamp - period.start_timestamp)
+    period, time = record.period, record.timestamp
+    if isinstance(record, domain.Event) and record.dataset.metadata.provider.value == "metrica":
+        while (later := period.next_period) and period.start_timestamp + time >= later.start_timestamp:
+            period, time = later, period.start_timestamp + time - later.start_timestamp
     return period.id, time.total_seconds()
 
 
@@ -186,16 +164,9 @@ def _place(event: Any) -> tuple[float, float]:
     raw, place = event.raw_event, _xy(event.coordinates)
     if not (isinstance(raw, dict) and {"X-Source-Position", "X-Position"} <= raw.keys()):
         return place
-    centre = np.divide(_pitch(event.dataset), 2)
-    end, source = (
-        np.array([raw[f"{axis}-{key}"] for axis in "XY"], float) for key in ("Position", "Source-Position")
-    )
-    return tuple(place + (source - end) * (-1 if (end - centre) @ place < 0 else 1))
-
-
-def _is_on(data: Any) -> bool:
-    """Some providers give NaN for those on the bench."""
-    return data.coordinates is None or not np.isnan(_xy(data.coordinates)[0])
+    end, source = np.array([[raw[f"{xy}-{key}Position"] for xy in "XY"] for key in ("", "Source-")], float)
+    is_turned = (end - np.divide(_pitch(event.dataset), 2)) @ place < 0
+    return tuple(place + (source - end) * (-1 if is_turned else 1))
 
 
 def _xy(point: Any) -> tuple[float, float]:
@@ -204,10 +175,8 @@ def _xy(point: Any) -> tuple[float, float]:
 
 def _y_sign(dataset: Any) -> int:
     """kloppy turns Metrica's CSV files upside down. Only in those does it name players by their ground."""
-    is_csv = dataset.metadata.provider.value == "metrica" and _players(dataset)[0].player_id.startswith(
-        "home_"
-    )
-    return -1 if is_csv else 1
+    first = _players(dataset)[0].player_id
+    return -1 if dataset.metadata.provider.value == "metrica" and first.startswith("home_") else 1
 
 
 def _players(dataset: Any) -> list:

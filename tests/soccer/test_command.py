@@ -86,7 +86,7 @@ def test_check_films_a_truth_and_scores_the_model_beside_the_baselines(tmp_path,
     _, events, truth = tables(300)
     run("check", save(truth, tmp_path / "truth.csv"), "--events", save(events, tmp_path / "events.csv"))
     printed = capsys.readouterr().out
-    lines, model = (float(re.search(rf"{row} +([\d.]+)", printed)[1]) for row in ("lines: players", "all"))
+    lines, model = (float(re.search(rf"{row} +([\d.]+)", printed)[1]) for row in ("lines: players", "\nall"))
     assert 0 < model < 0.7 * lines
     assert "simulated cameras, and logged events" in printed
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from kloppy import skillcorner, sportec, statsbomb, statsperform, tracab
+from kloppy import metrica, skillcorner, sportec, statsbomb, statsperform, tracab
 
 from examples.soccer import providers
 from examples.soccer.checkpoints import load_model
@@ -76,6 +76,14 @@ def test_each_providers_tracking_becomes_a_table(provider, tmp_path):
 def test_positions_are_the_files_own(provider, agent, position, tmp_path):
     rows = converted(tmp_path, provider, *paths(provider))
     assert tuple(rows[rows.agent == agent].iloc[0][XY]) == pytest.approx(position, abs=0.01, nan_ok=True)
+
+
+def test_players_with_no_place_get_no_row():
+    dataset = metrica.load_tracking_epts(*paths("metrica-epts"))
+    player = dataset.metadata.teams[0].players[3]
+    for frame in dataset.frames:
+        frame.players_data[player].coordinates = None
+    assert player.player_id not in set(tracking_rows(dataset).agent)
 
 
 def test_estimates_are_not_sightings(tmp_path, caplog):
@@ -215,12 +223,11 @@ def test_the_real_match_kicks_off_legally_with_eleven_a_side_who_never_fly():
 
 @pytest.mark.parametrize("source", ["open-idsse", "open-metrica"])
 def test_open_matches_can_be_trained_on(source, tmp_path, monkeypatch):
-    sample = "sportec" if source == "open-idsse" else "metrica"
-    monkeypatch.setitem(
-        providers.TRACKING, source, lambda match, coordinates: providers.load(sample, *paths(sample))
-    )
-    monkeypatch.setitem(
-        providers.EVENTS, source, lambda match, coordinates: sportec.load_event(*paths("sportec", EVENTS))
+    match = providers.load("sportec", *paths("sportec")), sportec.load_event(*paths("sportec", EVENTS))
+    monkeypatch.setattr(sportec, "load_open_tracking_data", lambda match_id, coordinates: match[0])
+    monkeypatch.setattr(sportec, "load_open_event_data", lambda match_id, coordinates: match[1])
+    monkeypatch.setattr(
+        metrica, "load_open_data", lambda *_, **__: providers.load("metrica", *paths("metrica"))
     )
     run("convert", source, "1", "--out", tmp_path)
     logged = [f"events={path}" for path in tmp_path.glob("events.csv")]

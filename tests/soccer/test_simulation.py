@@ -86,6 +86,5 @@ def test_a_loose_clock_is_measured_and_tightened(rng):
 
 def test_fitting_the_springs_lowers_the_error():
     tasks = [simulated(150)]
-    assert error(fit(tasks, steps=2), tasks) < 0.95 * error(
-        np.array([1e-2, 1e-5])[:, None, None] * np.ones((2, 9)), tasks
-    )
+    first, later = (error(fit(tasks, steps), tasks) for steps in (1, 4))
+    assert later < 0.97 * first

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.utils import parameters_to_vector
@@ -127,6 +128,7 @@ OTHER_RUNS = [
     ("events", {"matches": changed("events", agents=LOGGED.events.agents[::-1])}),
     ("positions", {"matches": changed("truth", positions=LOGGED.truth.positions + 1)}),
     ("validation data", {"validation": [LOGGED]}),
+    ("teacher", {"teacher": 1}),
     ("devices", {"devices": 2}),
     ("precision", {"precision": "bf16-mixed"}),
 ]
@@ -163,6 +165,31 @@ def test_each_kind_of_data_trains_a_checkpoint_that_fills_a_table(kinds, files, 
     )
     assert load_model(out / "best.ckpt")[1] == replace(RECIPES["demo"], steps=2)
     assert fill(tmp_path, tables(200)[0], None, "--checkpoint", out / "last.ckpt").x.abs().lt(70).all()
+
+
+def test_a_teacher_completes_a_broadcast_that_has_no_truth(files, tmp_path, monkeypatch):
+    given = []
+    monkeypatch.setattr(training, "train", lambda recipe, matches, *_, **__: given.extend(matches))
+    run(
+        "train",
+        "--match",
+        files["broadcast"],
+        files["events"],
+        "--match",
+        files["truth"],
+        "--teacher",
+        SHIPPED,
+        "--out",
+        tmp_path,
+    )
+    [taught], [true] = given
+    assert true.guess is None
+    answers, unseen = taught.film(np.random.default_rng(0)).answers, ~taught.broadcast.seen
+    guessed, strayed = (
+        np.linalg.norm(each.positions - true.truth.positions, axis=-1) for each in (taught.guess, answers)
+    )
+    assert guessed[unseen].mean() < np.nanmean(strayed[unseen]) < 8
+    assert strayed[~unseen].mean() < 0.5 * strayed[unseen].mean()
 
 
 def test_two_processes_train_on_clips_of_their_own(files, tmp_path):

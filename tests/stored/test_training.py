@@ -18,7 +18,9 @@ from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from examples.soccer.checkpoints import load_model, read_checkpoint, write_checkpoint
-from examples.soccer.filling import fill_tracking
+from examples.soccer.files.outliers import drop_wild
+from examples.soccer.files.resampling import back_to_sightings
+from examples.soccer.inference import reconstruct
 from examples.soccer.models import Architecture
 from examples.soccer.recipes import RECIPES, Recipe
 from examples.soccer.tracking import Events, Tracking
@@ -92,7 +94,9 @@ def test_the_tolerance_would_show_lost_moments(tmp_path):
 
 def test_the_first_shipped_weights_give_what_they_did(tmp_path):
     """A change to the features or the smoother moves these, and needs a new format version."""
-    positions = fill_tracking(simulated().visible, simulated().events, *load_model(STORED / "shipped.ckpt"))
+    seen, events = simulated().visible, simulated().events
+    result = reconstruct(*load_model(STORED / "shipped.ckpt"), drop_wild(seen), events)
+    positions = back_to_sightings(result, seen.times, drop_wild(seen))[..., :2]
     expected = [[32.502, -0.312], [-30.899, -8.231], [-18.236, 1.235]]
     np.testing.assert_allclose(positions[200, [0, 3, 22]], expected, atol=0.02)
     rows = fill(tmp_path, tables()[0], None, "--checkpoint", STORED / "shipped.ckpt")

@@ -4,11 +4,24 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.interpolate import make_interp_spline
+from scipy.ndimage import distance_transform_edt, gaussian_filter1d
 
 from ..interpolation import centroid, fill_gaps
 from ..tracking import EVENT_TYPES, FRAME_RATE, NO_EVENTS, NOBODY, PITCH_SIZE, Events, Tracking
 from .camera import Pinhole, smooth_noise
 from .touches import blur
+
+
+def stand_in(broadcast: Tracking, guess: np.ndarray, rng: np.random.Generator) -> Tracking:
+    """A simulated truth for the frames that show play: unseen players stray from the guess, as real ones do.
+
+    Learning from detections alone would teach a model that everyone is near the picture.
+    """
+    waits = distance_transform_edt(~broadcast.seen, sampling=(1 / FRAME_RATE, 1e3))
+    metres = gaussian_filter1d(np.sqrt(waits).clip(max=3.5), 2, axis=0) * ~broadcast.is_ball
+    positions = (guess + metres[..., None] * smooth_noise(guess.shape, 2.5, rng)).astype(np.float32)
+    live = broadcast.seen.any(axis=1, keepdims=True)
+    return replace(broadcast, positions=positions).keep(broadcast.on_pitch & live)
 
 
 def change_pace(truth: Tracking, events: Events, rng: np.random.Generator) -> tuple[Tracking, Events]:
@@ -71,7 +84,10 @@ def lose_a_player(visible: Tracking, rng: np.random.Generator) -> Tracking:
 
 
 def other_log(events: Events, tracking: Tracking, rng: np.random.Generator) -> Events:
-    """The events as people might log them: fewer, with duels, mistakes and a looser clock. Or not at all."""
+    """The events as people might log them: exact, or with gaps, duels and a loose clock. Or not at all."""
+    if rng.random() < 0.4:  # a player's first and last touches, placed from the video
+        is_end = np.diff(events.agents, prepend=NOBODY) | np.diff(events.agents, append=NOBODY)
+        return blur(events.select(is_end != 0), rng, seconds=rng.uniform(0, 0.12), metres=rng.uniform(0, 0.7))
     if rng.random() < 0.08:
         return NO_EVENTS
 

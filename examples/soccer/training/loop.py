@@ -148,7 +148,7 @@ def _describe_run(matches: list[Match], validation: Match, options: dict[str, An
     """Whatever shapes the weights, beside the recipe."""
 
     def checksum(periods: Match, *names: str) -> int:
-        parts = [vars(part) for footage in periods for part in vars(footage).values() if part]
+        parts = [vars(part) for each in periods for part in (each.truth, each.broadcast, each.events) if part]
         arrays = (part[name] for part in parts for name in names or part if name != "shirts")
         return zlib.crc32(b"".join(np.nan_to_num(array).tobytes() for array in arrays))
 
@@ -156,6 +156,7 @@ def _describe_run(matches: list[Match], validation: Match, options: dict[str, An
     return {
         "positions": checksum(periods, "positions"),
         "times, line-ups or events": [checksum(match) for match in matches],
+        "teacher": options.pop("teacher", None),
         "validation data": checksum(validation),
         "devices": options.get("devices", 1) * options.get("num_nodes", 1),
         "precision": options.get("precision", "32"),

@@ -17,12 +17,12 @@ from ..task import Task, make_task
 from ..tracking import FRAME_RATE, Events, Tracking
 
 PASSAGE_FRAMES = 8 * 60 * FRAME_RATE  # how much is filmed at a time
-TRUTH_PREFERENCE = 5  # how much more often a match with a truth is drawn than a broadcast alone
+TRUTH_PREFERENCE = 5  # how much more often a match with a truth is drawn than one with no guess at it
 SHORTEST_CLIP = 5.0  # s, from which clips grow
 # The share of passages that gets each variation, for each of a recipe's augmentations.
 VARIATIONS = {
     "shapes": {"shape": 0.85},
-    "everything": {"completed": 0.8, "shape": 0.85, "camera": 0.4, "lost player": 0.1, "log": 0.55},
+    "everything": {"completed": 0.8, "shape": 0.85, "camera": 0.4, "lost player": 0.1, "log": 0.7},
 }
 
 
@@ -33,6 +33,7 @@ class Footage:
     truth: Tracking | None = None
     broadcast: Tracking | None = None
     events: Events | None = None  # None: derive them from the ball
+    guess: Tracking | None = None  # at the truth of a broadcast alone, by a model
 
     @property
     def fullest(self) -> Tracking:
@@ -41,10 +42,11 @@ class Footage:
         return tracking
 
     def cut(self, frames: slice) -> "Footage":
+        truth, broadcast, guess = (
+            each and each.cut(frames) for each in (self.truth, self.broadcast, self.guess)
+        )
         return Footage(
-            self.truth and self.truth.cut(frames),
-            self.broadcast and self.broadcast.cut(frames),
-            self.events and self.events.during(self.fullest.times[frames]),
+            truth, broadcast, self.events and self.events.during(self.fullest.times[frames]), guess
         )
 
     def mirror(self, x_sign: int, y_sign: int) -> "Footage":
@@ -59,11 +61,13 @@ class Footage:
         truth, events = self.fullest, self.events or derive_touches(self.fullest)
         if self.truth and self.broadcast:
             task = Task(self.broadcast, events, truth)
-        elif self.broadcast and not by_chance("completed"):
+        elif self.broadcast and not (self.guess or by_chance("completed")):
             task = make_task(truth, rng)
         else:
             if self.broadcast:
-                truth = _completed(truth, events)
+                guess = self.guess.positions if self.guess else smooth(truth, events)
+                truth = augmentation.stand_in(truth, guess, rng)
+                events = self.events or derive_touches(truth)
             if by_chance("shape"):
                 truth, events = augmentation.change_shape(*augmentation.change_pace(truth, events, rng), rng)
             camera = augmentation.other_camera(rng) if by_chance("camera") else Pinhole()
@@ -73,14 +77,6 @@ class Footage:
         if by_chance("log"):
             return replace(task, events=augmentation.other_log(events, truth, rng))
         return replace(task, events=events if self.events else blur(events, rng))
-
-
-def _completed(broadcast: Tracking, events: Events) -> Tracking:
-    """A stand-in for the truth, in the frames that show play. Learning from detections alone would teach a
-    model that everyone is near the picture."""
-    positions = smooth(broadcast, events)
-    live = broadcast.seen.any(axis=1, keepdims=True)
-    return replace(broadcast, positions=positions).keep(broadcast.on_pitch & live)
 
 
 Match = list[Footage]
@@ -105,7 +101,8 @@ class Round(Dataset[tuple[Inputs, Tensor, Tensor]]):
 
     def _passage(self, matches: list[Match], rng: np.random.Generator) -> tuple[Inputs, Tracking]:
         """A match is drawn whatever its length, and its periods by how much they have to learn from."""
-        tickets = [match for match in matches for _ in range(TRUTH_PREFERENCE if match[0].truth else 1)]
+        shares = (TRUTH_PREFERENCE if match[0].truth or match[0].guess else 1 for match in matches)
+        tickets = [match for match, share in zip(matches, shares, strict=True) for _ in range(share)]
         periods = tickets[rng.integers(len(tickets))] if len(matches) > 1 else matches[0]
         detected = [np.flatnonzero(period.fullest.seen.any(axis=1)) for period in periods]
         counts = np.array(list(map(len, detected)))
