@@ -49,6 +49,8 @@ def evaluate(result: Path, truth: Path) -> None:
 def check(truth: Path, events: Path | None, checkpoint: Path) -> None:
     """Film full-pitch tracking with simulated cameras, and score a model and the baselines on it."""
     (model, recipe), match = load_model(checkpoint), load_footage(truth, None, events, scoring=True)
+    if any(each.fullest.seen.sum() < 0.8 * each.fullest.on_pitch.sum() for each in match):
+        raise InputError(f"{truth} lacks over a fifth of its positions. Give full-pitch tracking")
     cameras = min(FILMED_FRAMES // sum(len(period.fullest.times) for period in match) + 1, MOST_CAMERAS)
     tasks = [period.film(np.random.default_rng(seed)) for seed in range(cameras) for period in match]
     print(f"{cameras} simulated cameras, and {'logged' if events else 'derived'} events.")

@@ -37,7 +37,7 @@ def tracking_rows(dataset: Any) -> pd.DataFrame:
     parts = moments.iloc[index.astype(int)], agents.iloc[column.astype(int)]
     rows = pd.concat([part.reset_index(drop=True) for part in parts], axis="columns")
     rows = rows.set_axis(["period", "time", "frame", "agent", "name", "number", "team", "role"], axis=1)
-    rows.attrs = {"provider": dataset.metadata.provider.value, "pitch": _pitch(dataset)}
+    rows.attrs = {"axes": _axes(dataset), "pitch": _pitch(dataset)}
     return rows.assign(x=x, y=y * _y_sign(dataset))
 
 
@@ -50,18 +50,19 @@ def _cells(frames: list, players: list) -> Iterator[tuple[int, int, float, float
         yield from ((0, columns[player.player_id], np.nan, np.nan) for player in absent)
     for index, frame in enumerate(frames):
         for player, data in frame.players_data.items():
-            x, y = _xy(data.coordinates)
+            x, y = _xy(data.coordinates if data.other_data.get("seen", True) else None)
             if player.player_id in columns and (not isnan(x) or "seen" in data.other_data):
                 yield index, columns[player.player_id], x, y
-        yield index, -1, *_xy(frame.ball_coordinates)
+        yield index, -1, *_xy(frame.ball_coordinates if frame.other_data.get("ball_seen", True) else None)
 
 
 def event_rows(dataset: Any, tracking: pd.DataFrame) -> pd.DataFrame:
     """The events on the axes of the `tracking` rows, with those rows' names for the teams and players."""
-    dataset = _centred(dataset, domain.EventDataset, tracking.attrs.get("pitch"))
-    orientation, own_axes = dataset.metadata.orientation, dataset.metadata.provider.value
-    turn = orientation == domain.Orientation.ACTION_EXECUTING_TEAM or (
-        orientation != domain.Orientation.NOT_SET and own_axes != tracking.attrs.get("provider")
+    dataset = _centred(dataset, domain.EventDataset, tracking.attrs.get("pitch", PITCH_SIZE.tolist()))
+    (provider, orientation), axes = _axes(dataset), tracking.attrs.get("axes")
+    is_fixed = orientation != "action-executing-team"
+    turn = orientation != "not-set" and not (
+        is_fixed and axes in ((provider, orientation), (provider, "not-set"))
     )
     if turn:
         dataset = dataset.filter(lambda event: event.team is not None and event.period.id < 5)
@@ -86,6 +87,10 @@ def event_rows(dataset: Any, tracking: pd.DataFrame) -> pd.DataFrame:
 def to_kloppy(filled: pd.DataFrame, like: Any) -> Any:
     """The dataset `like`, with the positions that `fill` gave it. `other_data` has each radius and `seen`."""
     centred, players = _centred(like, domain.TrackingDataset), {p.player_id: p for p in _players(like)}
+    if not (isinstance(filled, pd.DataFrame) and {"frame", "radius", "seen"} <= {*filled}) or (
+        {*map(str, filled.agent.unique())} - {"ball", *players}
+    ):
+        raise InputError("wanted the data frame that `fill` returned for this dataset")
     rows = filled.dropna(subset=["x", "frame"]).assign(y=lambda rows: rows.y * _y_sign(like))
     found: dict[tuple, dict] = {}
     for row in rows.itertuples():
@@ -97,7 +102,7 @@ def to_kloppy(filled: pd.DataFrame, like: Any) -> Any:
             return replace(frame)
         (ball, about), data = agents.pop("ball"), {}
         for agent, (place, more) in agents.items():
-            old = frame.players_data[players[agent]] if more["seen"] else domain.PlayerData(place)
+            old = (more["seen"] and frame.players_data.get(players[agent])) or domain.PlayerData(place)
             data[players[agent]] = replace(old, other_data=old.other_data | more)
         other = frame.other_data | {f"ball_{name}": value for name, value in about.items()}
         ball = frame.ball_coordinates if about["seen"] else ball
@@ -110,10 +115,11 @@ def to_kloppy(filled: pd.DataFrame, like: Any) -> Any:
 def _centred(dataset: Any, kind: Any, pitch: tuple[float, float] | None = None) -> Any:
     """In metres from the centre spot, with y upwards, and on axes that do not turn with possession."""
     if not isinstance(dataset, kind):
-        raise InputError(f"wanted a table or a kloppy {kind.__name__}, got {type(dataset).__name__}")
+        raise InputError(f"wanted a kloppy {kind.__name__}, got {type(dataset).__name__}")
     if dataset.metadata.coordinate_system is None:
         raise InputError("the provider's files do not give the size of the pitch. Add it to their metadata")
-    if dataset.metadata.orientation == domain.Orientation.BALL_OWNING_TEAM:
+    turns_with = dataset.metadata.orientation.value
+    if turns_with == "ball-owning-team" or (turns_with == "action-executing-team" and pitch is None):
         raise InputError("the dataset turns with possession. Give it as it was before that transformation")
     wanted = domain.SkillCornerCoordinateSystem(*pitch or _pitch(dataset))
     is_centred = dataset.metadata.coordinate_system == wanted
@@ -122,32 +128,46 @@ def _centred(dataset: Any, kind: Any, pitch: tuple[float, float] | None = None) 
 
 def _match_players(events: Any, tracking: pd.DataFrame) -> tuple[dict, dict]:
     """The tracking's team and agent for each of the log's: by shirt number, or by name if it has none."""
-    squad = tracking.dropna(subset="team").drop_duplicates(["team", "agent"])
-    squad = squad[as_labels(squad.team) != "ball"]
+    squad = tracking.drop_duplicates(["team", "agent"])
+    squad = squad[(squad.filter(["team", "agent", "role"]).apply(as_labels) != "ball").all(axis=1)]
     known, players = {}, _players(events)
     for keys in shirt_numbers(squad), as_labels(squad["name" if "name" in squad else "agent"]):
         known |= dict(zip(zip(squad.team, keys, strict=True), squad.agent, strict=True))
     names = dict(zip(players, as_labels(pd.Series(map(str, players))), strict=True))
 
-    def matches(teams: dict) -> dict:
+    def matches(teams: dict) -> list[tuple]:
         keys = ((p, (teams[p.team], key)) for p in players for key in (names[p], p.jersey_no))
-        return {player: known[key] for player, key in keys if key in known}
+        return [(player, known[key]) for player, key in keys if key in known]
 
-    labels = [*sorted(squad.team.unique(), key=lambda team: str(team).casefold() != "home"), None][:2]
-    ways = (dict(zip(events.metadata.teams, labels[::way], strict=True)) for way in (1, -1))
-    teams = max(ways, key=lambda teams: len(matches(teams)))
-    agents = matches(teams)
+    def agreement(teams: dict) -> tuple[int, ...]:
+        called = [(team, str(label).casefold()) for team, label in teams.items()]
+        by_name = sum(label in (team.name.casefold(), str(team.team_id).casefold()) for team, label in called)
+        return by_name, len(matches(teams)), sum(label == team.ground.value for team, label in called)
+
+    labels = [*squad.team.unique(), None][:2]
+    one, other = (dict(zip(events.metadata.teams, labels[::way], strict=True)) for way in (1, -1))
+    if agreement(one) == agreement(other):
+        raise InputError("nothing tells which of the tracking's teams is which. Call them home and away")
+    agents = dict(matches(teams := max(one, other, key=agreement)))
     if lost := {str(event.player) for event in events.events if event.player and event.player not in agents}:
-        log.warning("%d players of the events, such as %s, are not in the tracking.", len(lost), min(lost))
+        log.warning(
+            "The tracking lacks %s and %d more. Is it of the events' match?", min(lost), len(lost) - 1
+        )
     return teams, agents
 
 
 def _kinds(event: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(event, domain.SubstitutionEvent):
         yield from (("player off", event.player), ("player on", event.replacement_player))
-    else:
-        card = getattr(event, "card_type", None)
-        yield CARDS[card.value] if card else event.event_name, event.player
+        return
+    card, raw = (
+        getattr(event, "card_type", None),
+        event.raw_event if isinstance(event.raw_event, dict) else {},
+    )
+    yield CARDS[card.value] if card else event.event_name, event.player
+    # kloppy drops the red cards of Wyscout's version 3, and the colour of Metrica's.
+    if (raw.get("infraction") or {}).get("redCard") or "'RED'" in str(raw.get("subtypes")):
+        yield "red card", event.player
 
 
 def _moment(record: Any) -> tuple[int, float]:
@@ -181,6 +201,10 @@ def _y_sign(dataset: Any) -> int:
 
 def _players(dataset: Any) -> list:
     return [player for team in dataset.metadata.teams for player in team.players]
+
+
+def _axes(dataset: Any) -> tuple[str, str]:
+    return dataset.metadata.provider.value, dataset.metadata.orientation.value
 
 
 def _pitch(dataset: Any) -> tuple[float, float]:

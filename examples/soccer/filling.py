@@ -36,6 +36,11 @@ def fill(tracking: Any, events: Any = None, checkpoint: Path | str = SHIPPED) ->
     logged = None if events is None else read_table(_as_rows(events, table.rows), EVENT_COLUMNS)
 
     rows, added = table.rows, []
+    for name in rows.columns.intersection(["period", "frame", "number"]) if table.unit == "line" else []:
+        if (
+            pd.Series(rows[name].unique()).str.fullmatch("|0|[1-9][0-9]{0,17}").all()
+        ):  # they were read as text
+            rows[name] = rows[name].replace("", None).astype("int64[pyarrow]").astype("Int64")
     values = np.zeros((len(rows), 5))  # x, y and the added columns
     for period, touches in read_log(logged, periods):
         _warn_of_absences(period)
@@ -43,18 +48,12 @@ def fill(tracking: Any, events: Any = None, checkpoint: Path | str = SHIPPED) ->
         result = _fill(trusted, touches, model, recipe)
         result[..., 2] += np.nan_to_num(np.linalg.norm(result[..., :2] - given.positions, axis=-1))
         result[~given.on_pitch] = np.nan
-        x, y, radius = np.moveaxis(result, -1, 0)
-        cells = (
-            x.round(3),
-            y.round(3),
-            given.seen & ~trusted.seen,
-            radius.round(2),
-            given.seen & given.on_pitch,
-        )
+        flags = given.seen & ~trusted.seen, given.seen & given.on_pitch
+        cells = np.dstack([result[..., :2].round(3), flags[0], result[..., 2].round(2), flags[1]])
         listed, new = period.rows >= 0, given.on_pitch & (period.rows < 0)
-        values[period.rows[listed]] = np.stack(cells, axis=-1)[listed]
+        values[period.rows[listed]] = cells[listed]
         if new.any():
-            added.append(_assign(_new_rows(rows, period, new), np.stack(cells, axis=-1)[new]))
+            added.append(_assign(_new_rows(rows, period, new), cells[new]))
     values[:, :2] = np.where(values[:, 4:], rows[["x", "y"]], values[:, :2])
     rows = _assign(rows, values)
     return (_merge(rows, pd.concat(added)) if added else rows).reset_index(drop=True)
@@ -85,15 +84,14 @@ def _warn_of_absences(period: Period) -> None:
     tracking, names = period.tracking, np.array(period.agents)[:, 1]
     if not tracking.seen[:, ~tracking.is_ball].any():
         log.warning("Period %s: no player is ever seen, so its positions mean nothing.", period.name)
-    if len(benched := names[((period.rows >= 0) & ~tracking.on_pitch).any(axis=0)]):
-        log.warning("Period %s: rows on the bench get no position: %s.", period.name, ", ".join(benched))
+    if benched := ", ".join(names[((period.rows >= 0) & ~tracking.on_pitch).any(axis=0)]):
+        log.warning("Period %s: these agents have no position while not playing: %s.", period.name, benched)
     lately = tracking.times > tracking.times[-1] - SUSPICIOUS_ABSENCE
     vanished = tracking.on_pitch[lately].all(axis=0) & ~tracking.seen[lately].any(axis=0)
-    for name in names[vanished & tracking.is_outfield & tracking.seen.any(axis=0)].tolist():
-        message = (
-            "Period %s: %r is unseen for the last three minutes. If they went off, add that to the events."
+    if lost := ", ".join(names[vanished & tracking.is_outfield & tracking.seen.any(axis=0)]):
+        log.warning(
+            "Period %s: unseen for the last three minutes, but not logged off: %s.", period.name, lost
         )
-        log.warning(message, period.name, name)
 
 
 def _assign(rows: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:

@@ -22,14 +22,16 @@ def _skillcorner(meta_data: Path, raw_data: Path, coordinates: str = "") -> Any:
     players = {player.player_id: player for team in dataset.metadata.teams for player in team.players}
     sheet = pd.DataFrame(next(_records(meta_data))["players"]).set_index("id")[["start_time", "end_time"]]
     spells = list((sheet.apply(pd.to_timedelta) / pd.Timedelta(seconds=1)).fillna(1e9).itertuples())
+    half_time = max((f.timestamp.total_seconds() for f in dataset.frames if f.period.id == 1), default=0)
     for frame, record in _beside_records(dataset, raw_data, "frame"):
         if not record.get("ball_data", {}).get("is_detected", True):
             frame.ball_coordinates = None
-        period = frame.period.id  # its added time comes before the changes that follow it
-        clock = min(PERIOD_STARTS[period] + frame.timestamp.total_seconds(), 2699 if period == 1 else 1e8)
+        clock = PERIOD_STARTS[frame.period.id] + frame.timestamp.total_seconds()
         playing = {each["player_id"]: each.get("is_detected", True) for each in record.get("player_data", [])}
         playing = playing or {key: True for key, start, end in spells if start <= clock < end}
         found, named = frame.players_data, {players[str(key)]: seen for key, seen in playing.items()}
+        if 2700 <= clock <= half_time:  # the sheet does not say which half these minutes are in
+            named = {each: True for each in found if "anon" not in each.player_id} | named
         frame.players_data = {each: found.get(each, UNSEEN) if named[each] else UNSEEN for each in named}
     return dataset
 
@@ -81,17 +83,19 @@ def load(provider: str, *files: str | Path, events: bool = False) -> Any:
     """A kloppy dataset of tracking in centred metres, or of `events`. An open match takes its id."""
     loaders = EVENTS if events else TRACKING
     if (found := loaders.get(provider)) is None:
-        raise InputError(f"the provider must be one of {', '.join(sorted(loaders))}, got {provider!r}")
+        hint = ", whose events go after --events, or with events=True" * (provider in EVENTS)
+        raise InputError(f"the provider must be one of {', '.join(sorted(loaders))}, got {provider!r}{hint}")
     loader = resolve_name(f"kloppy.{found}") if isinstance(found, str) else found
     needed = [name for name, each in signature(loader).parameters.items() if each.default is each.empty]
     is_open, given = provider.startswith("open-"), " ".join(map(str, files))
     wanted = ["match_id"] if is_open else needed
+    usage = f"{provider} takes {' '.join(wanted).upper()}"
     if len(files) < len(wanted) or (len(files) > len(wanted) and loader is not _signality):
-        raise InputError(f"{provider} takes {' '.join(wanted).upper()}, got {len(files)} arguments")
+        raise InputError(f"{usage}, got {len(files)} arguments")
     try:
         return loader(*files if is_open else map(Path, files), coordinates=None if events else "skillcorner")
     except Exception as error:  # kloppy lets through whatever its parsers raise
-        raise InputError(f"kloppy could not read {given} as {provider}: {error!r}") from error
+        raise InputError(f"kloppy could not read {given}: {error!r}. {usage}") from error
 
 
 def _beside_records(dataset: Any, path: Path, key: str) -> Iterator[tuple[Any, dict[str, Any]]]:

@@ -78,21 +78,19 @@ RECIPES["small"] = Recipe(
     batch_size=1,
     steps=2560,
 )
-RECIPES["ours"] = Recipe(
-    architecture=Architecture(
-        dim=64, ff_dim=128, num_heads=4, depth=3, event_depth=1, reach=30, proximity=True
-    ),
+RECIPES["ours"] = replace(
+    RECIPES["small"],
+    architecture=Architecture(96, 192, 6, depth=4, event_depth=1, reach=30, proximity=True, radius=True),
     inputs="ours",
     window=96,
+    growing=0.0,
     stride=8,
-    loss="distance",
-    ball_weight=4,
-    learning_rate=3e-3,
-    weight_decay=0.05,
-    annealed=True,
+    ball_weight=6,
+    learning_rate=4e-3,
+    weight_decay=0.1,
     augmentation="everything",
     batch_size=4,
-    steps=7040,
+    steps=15_360,
 )
 RECIPES["demo"] = replace(
     RECIPES["ours"],

@@ -89,6 +89,9 @@ def test_check_films_a_truth_and_scores_the_model_beside_the_baselines(tmp_path,
     lines, model = (float(re.search(rf"{row} +([\d.]+)", printed)[1]) for row in ("lines: players", "\nall"))
     assert 0 < model < 0.7 * lines
     assert "simulated cameras, and logged events" in printed
+    with pytest.raises(SystemExit, match="2"):
+        run("check", save(tables(300)[0], tmp_path / "broadcast.csv"))
+    assert "Give full-pitch tracking" in capsys.readouterr().err
 
 
 def test_table1_scores_every_system_and_resumes(tmp_path, monkeypatch):

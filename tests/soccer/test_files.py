@@ -83,7 +83,8 @@ def test_gzip_and_parquet_go_in_and_out(clean, tmp_path):
             "--out",
             tmp_path / target,
         )
-        assert_frame_equal(in_order(read(tmp_path / target))[["x", "y"]], clean[["x", "y"]])
+        columns = ["period", "x", "y"]
+        assert_frame_equal(in_order(read(tmp_path / target))[columns], clean[columns], check_dtype=False)
 
 
 def test_a_workbook_with_a_title_and_cells_of_time(clean, tmp_path):
@@ -107,7 +108,7 @@ def test_data_frames_give_the_files_result_and_are_not_changed(clean):
     result = in_order(filling.fill(broadcast, EVENTS))
     assert_frame_equal(result, clean, check_dtype=False)
     assert_frame_equal(broadcast, given)
-    with pytest.raises(ValueError, match="the events has no column 'x'"):
+    with pytest.raises(ValueError, match="the log has no column 'x'"):
         filling.fill(BROADCAST, EVENTS.drop(columns="x"))
 
 

@@ -56,10 +56,41 @@ def test_a_late_red_card_ends_a_spell(empty_rows, card):
     assert playing(rows, (1700, "yellow card", 3), (1760, "cleared", 3))["3"].all()
 
 
-def test_a_red_card_lasts_into_the_next_period():
-    second = match(ELEVEN | {"2": (0, -1)}, empty_rows=True).assign(period=2)
-    rows = pd.concat([match(ELEVEN | {"2": (0, 900)}, empty_rows=True), second])
-    assert not playing(rows, (900, "red card", 2), period=1)["2"].any()
+@pytest.mark.parametrize("seconds", [300, END])
+@pytest.mark.parametrize("stray", [(0, -1), (100, 104)])
+def test_a_red_card_lasts_into_the_next_period(seconds, stray):
+    first, second = (
+        match(ELEVEN | {"2": each, "12": (0, -1)}, empty_rows=True) for each in ((0, 900), stray)
+    )
+    rows = pd.concat([first, second[second.time <= seconds].assign(period=2)])
+    on_pitch = playing(rows, (900, "red card", 2), period=1)
+    assert not on_pitch[["2", "12"]].any(axis=None)
+    assert set(on_pitch.sum(axis=1)) == {10}
+
+
+def test_a_logged_player_who_is_never_seen_takes_nobodys_place():
+    rows = match(ELEVEN | {"12": (0, -1)}, empty_rows=True)
+    assert playing(rows, (1500, "red card", 12))[list(ELEVEN)].all(axis=None)
+    rows = match(ELEVEN | {"2": (0, 1900), "12": (0, -1)}, empty_rows=True)
+    on_pitch = playing(rows, (1900, "substitution", 2), (1900, "substitution", 12))
+    assert set(on_pitch.sum(axis=1)) == {11}
+    assert spell(on_pitch["12"]) == (1900, END)
+
+
+@pytest.mark.parametrize("stray", [{"2": (1248, 1249)}, {"12": (748, 749)}])
+def test_a_mistaken_identity_does_not_move_a_substitution(stray):
+    rows = pd.concat([match(ELEVEN | {"2": (0, 1000), "12": (1000, END)}), match(stray)])
+    assert spell(playing(rows)["12"]) == pytest.approx((1000, END), abs=6)
+
+
+def test_one_missing_row_does_not_bring_back_a_player_whose_rows_end():
+    rows = match(ELEVEN, empty_rows=True).assign(x=lambda rows: rows.agent.astype(int) + rows.time % 10, y=1)
+    assert spell(playing(rows.query("agent != '2' or time <= 1850").drop(555))["2"]) == (0, 1850)
+
+
+def test_a_card_for_nobody_in_the_tracking_is_not_dropped_silently(caplog):
+    playing(match(ELEVEN), (5, "yellow card", 2), (900, "red card", "Smith"))
+    assert "ignored the red card of 'smith' at 900 s" in caplog.text
 
 
 def test_a_player_who_is_logged_off_but_plays_on_keeps_their_place(caplog):

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import spearmanr
 
-from examples.soccer.files.lineups import role_index
+from examples.soccer.files.roles import role_index
 from examples.soccer.interpolation import straight_lines
 from examples.soccer.tracking import ROLES
 from examples.soccer.training.scoring import compare, score
@@ -55,7 +55,24 @@ def test_events_of_teams_that_both_attack_to_the_right_are_turned_round(named, l
     assert "to fit" not in caplog.text
     result = fill(tmp_path, broadcast, attacking_right(events).assign(time=events.time + late))
     assert distances(result, truth)["ball"].mean() == pytest.approx(expected, abs=0.2)
-    assert "mirrored the events of home in x and y" in caplog.text
+    assert re.search("'home' in x and y, .* no axis|'away' in no axis, .* x and y", caplog.text)
+
+
+@pytest.mark.parametrize("signs", [(1, -1), (-1, 1), (-1, -1)])
+def test_a_short_log_that_is_mirrored_is_put_right_for_both_teams(signs, plain, tmp_path):
+    mirrored = EVENTS.assign(x=EVENTS.x * signs[0], y=EVENTS.y * signs[1])
+    assert_array_equal(fill(tmp_path, BROADCAST, mirrored)[XY], plain[XY])
+
+
+def test_events_that_say_nothing_or_lie_years_away_change_nothing(plain, tmp_path):
+    empty = EVENTS.assign(time=EVENTS.time + 1, agent="", x=np.nan, y=np.nan)
+    events = pd.concat([EVENTS, empty, EVENTS[:1].assign(time=1.6e12)])
+    assert_array_equal(fill(tmp_path, BROADCAST, events)[XY], plain[XY])
+
+
+def test_events_at_the_origin_have_no_place(tmp_path):
+    unplaced = EVENTS.assign(x=EVENTS.x.where(EVENTS.index % 3 > 0), y=EVENTS.y.where(EVENTS.index % 3 > 0))
+    assert_array_equal(*(fill(tmp_path, BROADCAST, each)[XY] for each in (unplaced, unplaced.fillna(0))))
 
 
 def test_a_ball_at_the_origin_whenever_it_is_unseen_is_filled(tmp_path, caplog):
@@ -137,7 +154,7 @@ def test_substitutes_with_rows_get_no_position(plain, tmp_path, caplog):
     result = fill(tmp_path, pd.concat([BROADCAST, substitute]), EVENTS)
     assert result[result.agent == "home_77"][[*XY, "radius"]].isna().all(axis=None)
     assert distances(result, plain).mean() < 0.05
-    assert "bench" in caplog.text
+    assert "not playing: home_77" in caplog.text
 
 
 def test_a_wild_detection_stays_but_moves_nothing(plain, tmp_path):

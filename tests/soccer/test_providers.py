@@ -136,6 +136,44 @@ def test_teams_are_told_apart_by_their_numbers_and_players_without_one_by_their_
     assert (rows.x_x * rows.x_y < 0).all()
 
 
+def test_teams_with_the_same_numbers_need_their_names():
+    events = providers.load("statsbomb", *paths("statsbomb", EVENTS), events=True)
+    clubs = {"home": "Barcelona", "away": "Deportivo Alavés"}
+    rows = pd.concat(tracking_of(events).assign(team=team) for team in ("away", "home")).assign(role="")
+    rows = pd.concat([rows[:1].assign(team="", role="Ball"), rows])
+    found = event_rows(events, rows.replace({"team": clubs}))
+    assert set(found.team[found.type == "shot"][:3]) == {"Barcelona"}
+    with pytest.raises(ValueError, match="which of the tracking's teams is which"):
+        event_rows(events, rows.replace({"team": {"home": "A", "away": "B"}}))
+
+
+def test_a_red_card_that_kloppy_drops_is_written_out(tmp_path):
+    path = edited(
+        paths("wyscout", EVENTS)[0],
+        tmp_path,
+        r'"yellowCard": ?true,\s*"redCard": ?false',
+        '"yellowCard": false, "redCard": true',
+    )
+    events = providers.load("wyscout", path, events=True)
+    assert event_rows(events, tracking_of(events)).query("type == 'red card'").agent.count() == 2
+
+
+def test_a_change_in_the_first_halfs_added_time_loses_no_sighting(tmp_path):
+    meta, raw = paths("skillcorner")
+    sheet, frames = json.loads(meta.read_text()), [json.loads(line) for line in raw.open()]
+    late = next(each for each in sheet["players"] if each["start_time"] == "00:47:21")
+    sighting = {"trackable_object": late["trackable_object"], "x": 1, "y": 2}
+    moments = (1, "47:30.0", []), (2, "45:01.0", [sighting]), (2, "50:00.0", [sighting])
+    old = [
+        frames[0] | {"frame": index, "period": period, "time": time, "data": data}
+        for index, (period, time, data) in enumerate(moments)
+    ]
+    old = [{key: each[key] for key in ("frame", "period", "time", "data", "possession")} for each in old]
+    (tmp_path / "raw.json").write_text(json.dumps(old))
+    rows = converted(tmp_path, "skillcorner", meta, tmp_path / "raw.json")
+    assert rows[rows.agent == str(late["id"])].x.count() == 2
+
+
 def test_cards_and_substitutions_are_written_out():
     events = providers.load("opta", *paths("opta", EVENTS), events=True)
     tracking = tracking_of(events)
@@ -195,6 +233,9 @@ def test_a_kloppy_dataset_is_filled_and_comes_back_in_its_own_coordinates():
     assert [frame.players_data[lost].other_data["seen"] for frame in result.frames].count(False) == 10
     assert result.frames[15].players_data[lost].other_data["radius"] > 0
     assert lost not in dataset.frames[15].players_data
+    assert fill(result).seen.sum() == fill(dataset).seen.sum()
+    with pytest.raises(ValueError, match="the data frame that `fill` returned"):
+        to_kloppy(tracking_rows(dataset), dataset)
 
 
 def test_a_dataset_gives_one_table_in_any_coordinates():

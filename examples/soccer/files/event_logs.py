@@ -8,6 +8,8 @@ import pandas as pd
 
 from ..interpolation import usual_step
 from ..tracking import EVENT_TYPES, NO_EVENTS, NOBODY, Events
+from .checks import LONGEST_PERIOD
+from .lineups import CHANGES, logged_spell
 from .periods import Period
 from .resampling import regular_clock, resample
 from .synchronising import synchronise
@@ -17,15 +19,11 @@ from .writing import InputError
 log = logging.getLogger(__name__)
 
 TYPE_PATTERNS = {"pass": "pass|cross|clear", "control": "control|rece|carry|dribble", "shot": "shot"}
-CHANGED = r"(?:player|sub|subbed|substitute|substituted|substitution) ?"
-COMES_ON = rf"{CHANGED}(?:on|in)\b"
-GOES_OFF = rf"{CHANGED}(?:off|out)\b|\bred(?:card)?\b|(?:second|2nd) ?yellow|sen[dt]\w* ?off|dismiss"
-CHANGES = rf"{COMES_ON}|{GOES_OFF}|substitut|\bsub\b"
 # These do not say that their agent is at the ball.
 OFF_BALL = (
     rf"{CHANGES}|card|caution|booking|formation|tactic|line ?up|starting|whistle|half|ball ?out|^out\b|"
     "offside|disallow|^goal$|pressure|dribbled past|faced|against|goal keeper|chance|stoppage|interruption|"
-    "delay|injury|referee|fair ?play|camera|video|deleted"
+    "delay|injury|referee|fair ?play|camera|video|deleted|sweeper|shield"
 )
 LONGEST_LULL = 120.0  # s without an event
 LONGEST_EXIT = 60.0  # s for which a player may be seen when the log has them off
@@ -53,42 +51,43 @@ def read_log(table: Table | None, periods: list[Period]) -> list[tuple[Period, E
     if len(rows) > 10 and np.ptp(rows.time) < 0.1 * rows.groupby("period").time.nunique().max():
         raise table.error("there are over ten events a second. Time must be in seconds, not days or minutes")
     changes, touches = rows[rows.type.str.contains(CHANGES)], rows[~rows.type.str.contains(OFF_BALL)]
+    if (at_origin := (touches.x == 0) & (touches.y == 0)).sum() > 3 + 0.02 * len(touches):
+        log.warning("%d events are at (0, 0), so they count as having no place.", at_origin.sum())
+        touches.loc[at_origin, ["x", "y"]] = np.nan
+    touches = touches[touches.x.notna() | (touches.agent != "")]
     touches = touches.drop_duplicates(["period", "time", "team", "agent", "x", "y"])
     try:
-        return [
-            (
-                period.lined_up(_spells(changes, period)),
-                _events(touches[touches.period == period.name], period),
-            )
-            for period in periods
-        ]
+        return [(period.lined_up(_spells(changes, period)), _events(touches, period)) for period in periods]
     except InputError as error:
         raise table.error(str(error)) from None
 
 
 def _spells(changes: pd.DataFrame, period: Period) -> dict[int, np.ndarray]:
-    """A substitution that does not say which way it goes is read from the sightings."""
+    changes = changes.sort_values("period", kind="stable")
     times, columns, spells = period.tracking.times, _columns(changes, period), {}
+    is_here, is_late = (
+        changes.period == period.name,
+        (changes.time > times[-1] + 600) & (np.ptp(times) > 2400),
+    )
+    for lost in changes[is_here & ((columns == NOBODY) | is_late)].itertuples():
+        message = "Period %s: ignored the %s of %r at %g s, for the tracking lacks that player or time."
+        log.warning(message, period.name, lost.type, lost.agent, lost.time)
+    changes["time"] = changes.time.where(is_here, np.where(changes.period < period.name, -np.inf, np.inf))
     for agent in {*columns.tolist()} - {NOBODY}:
-        own = changes[columns == agent]
-        seen, here = period.tracking.seen[:, agent], own[own.period == period.name]
-        playing = np.zeros(len(times), bool)
-        for index, (time, kind) in enumerate(zip(here.time, here.type, strict=True)):
-            seen_later = seen[times >= time].sum() > seen[times < time].sum()
-            enters = bool(re.search(COMES_ON, kind)) or (seen_later and not re.search(GOES_OFF, kind))
-            playing = np.where(times >= time, enters, playing if index else not enters)
-        if here.empty and (seen.any() or np.ptp(times) < 10 * LONGEST_EXIT):
-            continue  # one who changes in another period, and is never seen in this long one, is out of it
-        if (seen & ~playing).sum() * usual_step(times, 1.0) > LONGEST_EXIT:
+        own, seen = changes[columns == agent], period.tracking.seen[:, agent]
+        spells[agent] = logged_spell(times, seen, list(zip(own.time, own.type, strict=True)))
+        if (seen & ~spells[agent]).sum() * usual_step(times, 1.0) > LONGEST_EXIT:
             log.warning("Period %s: %r is logged off, but plays on.", period.name, own.agent.iloc[0])
-        else:
-            spells[agent] = playing
+            del spells[agent]
     return spells
 
 
 def _events(rows: pd.DataFrame, period: Period) -> Events:
     """Those outside the tracking's times are left out."""
-    columns, times = _columns(rows, period), period.tracking.times
+    rows, times = rows[rows.period == period.name], period.tracking.times
+    is_near = (rows.time - times.mean()).abs() < LONGEST_PERIOD
+    rows = rows[is_near] if is_near.any() else rows
+    columns = _columns(rows, period)
     if len(strangers := rows.agent[(columns == NOBODY) & (rows.agent != "")]):
         message = "Period %s: %d events name agents with no tracking, such as %r."
         log.warning(message, period.name, len(strangers), strangers.iloc[0])

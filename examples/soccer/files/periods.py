@@ -12,6 +12,7 @@ from axialformer import to_grid
 from ..tracking import ROLES, Tracking
 from . import lineups
 from .checks import check_rows, check_speeds
+from .roles import find_goalkeepers, find_sides, role_index
 from .tables import Table, as_labels
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def split_periods(table: Table) -> list[Period]:
     ball = keys[is_ball].dropna().sort_values(["period", "time"])
     at_origin = (ball.x == 0) & (ball.y == 0)
     leaps = (at_origin | at_origin.shift(fill_value=False)) & (np.hypot(ball.x.diff(), ball.y.diff()) > 5)
-    if (leaps & (ball.time.diff().abs() <= 1)).sum() >= 2 or (len(ball) > 100 and at_origin.all()):
+    if (leaps & (ball.time.diff().abs() <= 1)).any() or (len(ball) > 100 and at_origin.all()):
         log.warning("The ball leaps to (0, 0), so its %d rows there count as unseen.", at_origin.sum())
         keys.loc[ball.index[at_origin], ["x", "y"]] = np.nan
     return [_period(table, str(name), part).lined_up({}) for name, part in keys.groupby("period")]
@@ -77,7 +78,7 @@ def _period(table: Table, name: str, keys: pd.DataFrame) -> Period:
     times, cells = grid.times.numpy(), grid.x.where(grid.mask[..., None], torch.nan).numpy()
     if BALL not in agents:
         agents, cells = [*agents, BALL], np.pad(cells, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
-    roles = [ROLES.index("ball") if agent == BALL else lineups.role_index(usual[agent]) for agent in agents]
+    roles = [ROLES.index("ball") if agent == BALL else role_index(usual[agent]) for agent in agents]
     first_team = min((team for team, _ in agents if team != "ball"), default=None)
     teams = np.array([0 if agent == BALL else 1 if agent[0] == first_team else -1 for agent in agents])
 
@@ -86,8 +87,8 @@ def _period(table: Table, name: str, keys: pd.DataFrame) -> Period:
         times, cells = _restore_cuts(times, cells)
     positions, rows = cells[..., :2].astype(np.float32), np.nan_to_num(cells[..., 2], nan=-1).astype(int)
     check_speeds(table, name, times, positions[:, teams != 0])
-    sides = lineups.find_sides(positions, teams)
-    keepers_found = lineups.find_goalkeepers(positions, sides, np.array(roles))
+    sides = find_sides(positions, teams)
+    keepers_found = find_goalkeepers(positions, sides, np.array(roles))
     shirts = shirt_numbers(table.rows.iloc[rows.max(axis=0)]).to_numpy()
     return Period(name, Tracking(times, positions, rows >= 0, keepers_found, sides, shirts), agents, rows)
 

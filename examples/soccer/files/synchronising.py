@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -16,20 +17,31 @@ LOOSEST_CLOCK = 5  # s; a smaller offset is corrected, and a larger one is taken
 NEAR = np.arange(-LOOSEST_CLOCK * FRAME_RATE, LOOSEST_CLOCK * FRAME_RATE + 1) / FRAME_RATE
 FEWEST_WITNESSES = 8  # events that can be compared with a sighting
 FAR = 15.0  # m; an event's distance counts up to this
-MIRRORS = {"x and y": (-1, -1), "y": (1, -1), "x": (-1, 1)}
+MIRRORS = {"no axis": (1, 1), "x and y": (-1, -1), "y": (1, -1), "x": (-1, 1)}
 RELATED, UNRELATED = 6.5, 10.5  # m; mean distances at which events surely do, and do not, fit the tracking
 
 
 def synchronise(visible: Tracking, events: Events, teams: np.ndarray, period: str) -> Events:
     """`visible` has a regular clock, and `teams` labels each event."""
-    events = replace(events, positions=events.positions.copy())
-    for team in np.unique(teams):
-        own = events.select(teams == team)
-        fits = {axes: _fit(visible, own.mirror(*signs), NEAR).min() for axes, signs in MIRRORS.items()}
-        axes = min(fits, key=fits.__getitem__)
-        if fits[axes] < min(0.6 * _fit(visible, own, NEAR).min(), RELATED):
-            log.warning("Period %s: mirrored the events of %s in %s, to fit.", period, team or "all", axes)
-            events.positions[teams == team] *= MIRRORS[axes]
+    is_first = (teams == max(np.unique(teams), key=list(teams).count))[:, None]
+
+    def mirrored(ways: tuple[str, ...]) -> Events:
+        signs = np.where(is_first, *(MIRRORS[way] for way in ways)).astype(np.float32)
+        return replace(events, positions=events.positions * signs)
+
+    # If one team's events cannot tell, they go the way of the other's.
+    fits = {
+        each: _fit(visible, mirrored(each), NEAR).min() * 1.03 ** len({*each})
+        for each in product(MIRRORS, MIRRORS)
+    }
+    if fits[ways := min(fits, key=fits.__getitem__)] < min(0.8 * fits["no axis", "no axis"], RELATED):
+        first, events = teams[is_first.argmax()], mirrored(ways)
+        log.warning(
+            "Period %s: to fit, mirrored the events of %r in %s, and any others in %s.",
+            period,
+            str(first),
+            *ways,
+        )
 
     fit, (start, end) = _fit(visible, events, NEAR), visible.times[[0, -1]]
     far = np.arange(start - events.times[-1], end - events.times[0])[:15_000].round()
@@ -40,8 +52,9 @@ def synchronise(visible: Tracking, events: Events, teams: np.ndarray, period: st
             f"the events are on another clock. In period {period} they fit the tracking if "
             f"{far[far_fit.argmin()]:.0f} s is added to their times"
         )
-    as_given, best, placed = fit[len(NEAR) // 2], NEAR[[fit.argmin()]], ~np.isnan(events.positions[:, 0])
+    as_given, best = fit[len(NEAR) // 2], NEAR[[fit.argmin()]]
     here, turned = (misses(visible, each, best) for each in (events, events.mirror(-1, -1)))
+    count, is_placed = len(events.during(visible.times).times), np.isnan(events.positions).mean() < 0.75
     if np.isinf(as_given):
         log.warning("Period %s: too few events are in view to check their clock and direction.", period)
     elif ((here > FAR) & (turned < RELATED)).sum() > max(0.15 * np.isfinite(here).sum(), 3):
@@ -51,9 +64,13 @@ def synchronise(visible: Tracking, events: Events, teams: np.ndarray, period: st
             f"in period {period}, the events are far from the players who made them. They are on another "
             "clock, in other coordinates or from another match"
         )
-    elif placed.mean() > 0.25 and as_given - fit.min() > 5 / np.sqrt(len(events.during(visible.times).times)):
+    elif as_given - fit.min() > 5 / np.sqrt(count) and (
+        is_placed or count >= 60
+    ):  # more than noise would gain
         log.warning("Period %s: added %.1f s to the events' times, to fit.", period, best[0])
         return replace(events, times=events.times + best)
+    elif not is_placed:
+        log.warning("Period %s: with so few places, the events' clock is only roughly checked.", period)
     return events
 
 

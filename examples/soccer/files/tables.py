@@ -92,7 +92,7 @@ def as_labels(values: pd.Series) -> pd.Series:
 
 
 def read_table(source: Path | pd.DataFrame, columns: tuple[str, ...] = TRACKING_COLUMNS) -> Table:
-    name = str(source) if isinstance(source, Path) else "the events" if "type" in columns else "the tracking"
+    name = str(source) if isinstance(source, Path) else "the log" if "type" in columns else "the tracking"
     try:
         if isinstance(source, pd.DataFrame) or source.suffix.lower() in (".parquet", ".pq"):
             rows, unit = pd.read_parquet(source) if isinstance(source, Path) else source, "row"
@@ -103,7 +103,9 @@ def read_table(source: Path | pd.DataFrame, columns: tuple[str, ...] = TRACKING_
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror or error}") from error
     except (ValueError, KeyError, EOFError, csv.Error, zlib.error, BadZipFile) as error:
-        raise InputError(f"{name} cannot be read as a table: {str(error).strip()}") from error
+        raise InputError(
+            f"{name} cannot be read as CSV, .csv.gz, .xlsx or .parquet: {str(error).strip()}"
+        ) from error
 
     names = [_header(each) if _header(each) in (*columns, *OPTIONAL_COLUMNS) else each for each in rows]
     if missing := [each for each in columns if each not in names]:

@@ -6,7 +6,7 @@ from ..files.outliers import OFF_PITCH_MARGIN, TOP_BALL_SPEED, TOP_SPEED
 from ..interpolation import on_lines
 from ..tracking import PITCH_SIZE, Events, Tracking
 
-WHOLE_HALF = 40 * 60.0  # s
+WHOLE_HALF = 2690.0  # s
 CENTRE_CIRCLE = 9.15  # m
 LONGEST_SETTLING = 15.0  # s over which players leave their places at the kick-off
 
@@ -28,9 +28,8 @@ def enforce(positions: np.ndarray, visible: Tracking, events: Events) -> None:
 def _starts_with_kick_off(visible: Tracking, events: Events) -> bool:
     """A whole half does, and so does a period with the ball on the spot, unless someone is seen offside."""
     first = np.append(events.positions[events.times < visible.times[0] + 1], visible.ball[:1], axis=0)
-    is_whole = np.ptp(visible.times) > WHOLE_HALF and abs((visible.times[0] + 1) % 900 - 1) < 1
     offside = (visible.positions[0, :, 0] * visible.sides < -3).any() or np.hypot(*visible.ball[0]) > 3
-    return bool((is_whole or (np.hypot(*first.T) < 1).any()) and not offside)
+    return bool((np.ptp(visible.times) > WHOLE_HALF or (np.hypot(*first.T) < 1).any()) and not offside)
 
 
 def _lined_up(places: np.ndarray, visible: Tracking) -> np.ndarray:
