@@ -1,7 +1,12 @@
 """PyTorch's fused attention."""
 
+from contextlib import nullcontext
+from itertools import compress
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from axialformer.backends import stock
 from axialformer.backends.stock.whole import KERNELS
@@ -10,6 +15,7 @@ from axialformer.plan.modes import is_eager
 from axialformer.plan.patterns import Pattern
 
 _VECTOR = 16  # floats in the widest register
+_OTHERS = SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
 
 
 def refusals(query: Tensor) -> list[str]:
@@ -22,6 +28,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
 
 
 def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+    if query.is_cuda:
+        return _without_cudnn(query, key, value, mask, rate)
     if mask is None and query.is_cpu:
         # With no mask and few keys, the CPU kernel gives 0 for a row of NaN logits. Any mask cures that.
         if is_eager(query):
@@ -30,6 +38,16 @@ def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate
                 return result
         mask = query.new_zeros(1, 1, 1, key.shape[2])
     return F.scaled_dot_product_attention(query, key, value, mask, rate)
+
+
+def _without_cudnn(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+    """cuDNN plans each new size afresh, and ours follow the data. With a mask, its gradients can be NaN."""
+    others, cuda = list(_OTHERS), torch.backends.cuda
+    if not torch.compiler.is_compiling():  # which cannot read the caller's choice
+        enabled = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()
+        others = list(compress(others, enabled)) if cuda.cudnn_sdp_enabled() else []
+    with sdpa_kernel(others) if others else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, mask, rate)
 
 
 KERNELS["sdpa"] = _kernel
