@@ -60,10 +60,8 @@ def event_rows(dataset: Any, tracking: pd.DataFrame) -> pd.DataFrame:
     """The events on the axes of the `tracking` rows, with those rows' names for the teams and players."""
     dataset = _centred(dataset, domain.EventDataset, tracking.attrs.get("pitch", PITCH_SIZE.tolist()))
     (provider, orientation), axes = _axes(dataset), tracking.attrs.get("axes")
-    is_fixed = orientation != "action-executing-team"
-    turn = orientation != "not-set" and not (
-        is_fixed and axes in ((provider, orientation), (provider, "not-set"))
-    )
+    shares_axes = axes in ((provider, orientation), (provider, "not-set")) or orientation == "not-set"
+    turn = orientation == "action-executing-team" or not shares_axes
     if turn:
         dataset = dataset.filter(lambda event: event.team is not None and event.period.id < 5)
         dataset = dataset.transform(to_orientation="STATIC_HOME_AWAY")
@@ -87,9 +85,8 @@ def event_rows(dataset: Any, tracking: pd.DataFrame) -> pd.DataFrame:
 def to_kloppy(filled: pd.DataFrame, like: Any) -> Any:
     """The dataset `like`, with the positions that `fill` gave it. `other_data` has each radius and `seen`."""
     centred, players = _centred(like, domain.TrackingDataset), {p.player_id: p for p in _players(like)}
-    if not (isinstance(filled, pd.DataFrame) and {"frame", "radius", "seen"} <= {*filled}) or (
-        {*map(str, filled.agent.unique())} - {"ball", *players}
-    ):
+    is_filled = isinstance(filled, pd.DataFrame) and {"frame", "radius", "seen"} <= {*filled}
+    if not is_filled or {*map(str, filled.agent.unique())} - {"ball", *players}:
         raise InputError("wanted the data frame that `fill` returned for this dataset")
     rows = filled.dropna(subset=["x", "frame"]).assign(y=lambda rows: rows.y * _y_sign(like))
     found: dict[tuple, dict] = {}
@@ -130,7 +127,7 @@ def _match_players(events: Any, tracking: pd.DataFrame) -> tuple[dict, dict]:
     """The tracking's team and agent for each of the log's: by shirt number, or by name if it has none."""
     squad = tracking.drop_duplicates(["team", "agent"])
     squad = squad[(squad.filter(["team", "agent", "role"]).apply(as_labels) != "ball").all(axis=1)]
-    known, players = {}, _players(events)
+    known, players = dict[tuple, Any](), _players(events)
     for keys in shirt_numbers(squad), as_labels(squad["name" if "name" in squad else "agent"]):
         known |= dict(zip(zip(squad.team, keys, strict=True), squad.agent, strict=True))
     names = dict(zip(players, as_labels(pd.Series(map(str, players))), strict=True))
@@ -150,9 +147,7 @@ def _match_players(events: Any, tracking: pd.DataFrame) -> tuple[dict, dict]:
         raise InputError("nothing tells which of the tracking's teams is which. Call them home and away")
     agents = dict(matches(teams := max(one, other, key=agreement)))
     if lost := {str(event.player) for event in events.events if event.player and event.player not in agents}:
-        log.warning(
-            "The tracking lacks %s and %d more. Is it of the events' match?", min(lost), len(lost) - 1
-        )
+        log.warning("Players of the log are not in the tracking: %s. Is it the same match?", sorted(lost))
     return teams, agents
 
 
@@ -160,10 +155,7 @@ def _kinds(event: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(event, domain.SubstitutionEvent):
         yield from (("player off", event.player), ("player on", event.replacement_player))
         return
-    card, raw = (
-        getattr(event, "card_type", None),
-        event.raw_event if isinstance(event.raw_event, dict) else {},
-    )
+    card, raw = getattr(event, "card_type", None), _raw(event)
     yield CARDS[card.value] if card else event.event_name, event.player
     # kloppy drops the red cards of Wyscout's version 3, and the colour of Metrica's.
     if (raw.get("infraction") or {}).get("redCard") or "'RED'" in str(raw.get("subtypes")):
@@ -181,12 +173,16 @@ def _moment(record: Any) -> tuple[int, float]:
 
 def _place(event: Any) -> tuple[float, float]:
     """kloppy puts Sportec's events where they end. Their source is on the file's axes, from a corner."""
-    raw, place = event.raw_event, _xy(event.coordinates)
-    if not (isinstance(raw, dict) and {"X-Source-Position", "X-Position"} <= raw.keys()):
+    raw, place = _raw(event), _xy(event.coordinates)
+    if not {"X-Source-Position", "X-Position"} <= raw.keys():
         return place
     end, source = np.array([[raw[f"{xy}-{key}Position"] for xy in "XY"] for key in ("", "Source-")], float)
     is_turned = (end - np.divide(_pitch(event.dataset), 2)) @ place < 0
     return tuple(place + (source - end) * (-1 if is_turned else 1))
+
+
+def _raw(event: Any) -> dict:
+    return event.raw_event if isinstance(event.raw_event, dict) else {}
 
 
 def _xy(point: Any) -> tuple[float, float]:

@@ -37,9 +37,7 @@ def fill(tracking: Any, events: Any = None, checkpoint: Path | str = SHIPPED) ->
 
     rows, added = table.rows, []
     for name in rows.columns.intersection(["period", "frame", "number"]) if table.unit == "line" else []:
-        if (
-            pd.Series(rows[name].unique()).str.fullmatch("|0|[1-9][0-9]{0,17}").all()
-        ):  # they were read as text
+        if pd.Series(rows[name].unique()).str.fullmatch("|0|[1-9][0-9]{0,17}").all():  # read as text
             rows[name] = rows[name].replace("", None).astype("int64[pyarrow]").astype("Int64")
     values = np.zeros((len(rows), 5))  # x, y and the added columns
     for period, touches in read_log(logged, periods):
@@ -89,9 +87,7 @@ def _warn_of_absences(period: Period) -> None:
     lately = tracking.times > tracking.times[-1] - SUSPICIOUS_ABSENCE
     vanished = tracking.on_pitch[lately].all(axis=0) & ~tracking.seen[lately].any(axis=0)
     if lost := ", ".join(names[vanished & tracking.is_outfield & tracking.seen.any(axis=0)]):
-        log.warning(
-            "Period %s: unseen for the last three minutes, but not logged off: %s.", period.name, lost
-        )
+        log.warning("Period %s: unseen for the last 3 minutes, but not logged off: %s.", period.name, lost)
 
 
 def _assign(rows: pd.DataFrame, values: np.ndarray) -> pd.DataFrame:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ..interpolation import usual_step
+from ..ours.laws import WHOLE_HALF
 from ..tracking import EVENT_TYPES, NO_EVENTS, NOBODY, Events
 from .checks import LONGEST_PERIOD
 from .lineups import CHANGES, logged_spell
@@ -65,10 +66,8 @@ def read_log(table: Table | None, periods: list[Period]) -> list[tuple[Period, E
 def _spells(changes: pd.DataFrame, period: Period) -> dict[int, np.ndarray]:
     changes = changes.sort_values("period", kind="stable")
     times, columns, spells = period.tracking.times, _columns(changes, period), {}
-    is_here, is_late = (
-        changes.period == period.name,
-        (changes.time > times[-1] + 600) & (np.ptp(times) > 2400),
-    )
+    is_here = changes.period == period.name
+    is_late = (changes.time > times[-1] + 600) & (np.ptp(times) > WHOLE_HALF)
     for lost in changes[is_here & ((columns == NOBODY) | is_late)].itertuples():
         message = "Period %s: ignored the %s of %r at %g s, for the tracking lacks that player or time."
         log.warning(message, period.name, lost.type, lost.agent, lost.time)

@@ -66,10 +66,9 @@ def find_spells(tracking: Tracking, listed: np.ndarray, logged: dict[int, np.nda
         team = team[np.argsort(-claims[team], kind="stable")]
         spells[:, team] &= spells[:, team].cumsum(axis=1) <= TEAM_SIZE
         _stretch(tracking, spells, team, guessed)
-        for agent in (
-            guessed if logged.keys().isdisjoint(team.tolist()) else []
-        ):  # the never seen make up eleven
-            if not (tracking.is_goalkeeper[agent] or spells[:, agent].any()):
+        is_logged = not logged.keys().isdisjoint(team.tolist())
+        for agent in guessed:  # with no log, those who are never seen make up eleven
+            if not (is_logged or tracking.is_goalkeeper[agent] or spells[:, agent].any()):
                 spells[:, agent] = spells[:, team].sum(axis=1).max() < TEAM_SIZE
     return spells & allowed
 

@@ -35,13 +35,9 @@ def synchronise(visible: Tracking, events: Events, teams: np.ndarray, period: st
         for each in product(MIRRORS, MIRRORS)
     }
     if fits[ways := min(fits, key=fits.__getitem__)] < min(0.8 * fits["no axis", "no axis"], RELATED):
-        first, events = teams[is_first.argmax()], mirrored(ways)
-        log.warning(
-            "Period %s: to fit, mirrored the events of %r in %s, and any others in %s.",
-            period,
-            str(first),
-            *ways,
-        )
+        message = "Period %s: to fit, mirrored the events of '%s' in %s, and any others in %s."
+        log.warning(message, period, teams[is_first.argmax()], *ways)
+        events = mirrored(ways)
 
     fit, (start, end) = _fit(visible, events, NEAR), visible.times[[0, -1]]
     far = np.arange(start - events.times[-1], end - events.times[0])[:15_000].round()
@@ -64,9 +60,7 @@ def synchronise(visible: Tracking, events: Events, teams: np.ndarray, period: st
             f"in period {period}, the events are far from the players who made them. They are on another "
             "clock, in other coordinates or from another match"
         )
-    elif as_given - fit.min() > 5 / np.sqrt(count) and (
-        is_placed or count >= 60
-    ):  # more than noise would gain
+    elif as_given - fit.min() > 5 / np.sqrt(count) and (is_placed or count >= 60):  # beyond chance
         log.warning("Period %s: added %.1f s to the events' times, to fit.", period, best[0])
         return replace(events, times=events.times + best)
     elif not is_placed:

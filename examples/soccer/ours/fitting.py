@@ -21,19 +21,15 @@ def error(springs: np.ndarray, tasks: list[Task]) -> float:
 def fit(tasks: list[Task], steps: int = 15) -> np.ndarray:
     """L-BFGS on the logarithms, from one weight for every velocity and another for every place."""
     start = np.log([1e-2, 1e-5])[:, None, None] + np.zeros_like(SPRINGS)
-    options = {"maxiter": steps, "eps": 0.02}
-    found = minimize(
-        lambda logs: error(np.exp(logs).reshape(start.shape), tasks),
-        start.ravel(),
-        method="L-BFGS-B",
-        options=options,
-    )
+
+    def loss(logs: np.ndarray) -> float:
+        return error(np.exp(logs).reshape(start.shape), tasks)
+
+    found = minimize(loss, start.ravel(), method="L-BFGS-B", options={"maxiter": steps, "eps": 0.02})
     return np.exp(found.x).reshape(start.shape)
 
 
 if __name__ == "__main__":
     tasks = [period.film(np.random.default_rng(0)) for period in load_footage(Path(sys.argv[1]))]
-    print(
-        springs := fit(tasks),
-        f"\nThese miss by {error(springs, tasks):.2f} m, and ours by {error(SPRINGS, tasks):.2f} m.",
-    )
+    print(springs := fit(tasks))
+    print(f"These miss by {error(springs, tasks):.2f} m, and ours by {error(SPRINGS, tasks):.2f} m.")

@@ -27,9 +27,8 @@ def draw_figures(
         rows = compare(result, task)
         minutes = task.answers.times[rows.frame] // 60 + 0.5
         by_minute += [(name, minute, *score(rows[minutes == minute])) for minute in np.unique(minutes)]
-    _draw_errors(
-        pd.DataFrame(by_minute, columns=["system", "minute", "players", "ball"]), out / "figure5.png"
-    )
+    columns = ["system", "minute", "players", "ball"]
+    _draw_errors(pd.DataFrame(by_minute, columns=columns), out / "figure5.png")
     frame = typical_frame(results[pictured[-1]], task)
     title = f"A typical moment, at {task.visible.times[frame]:.1f} s"
     draw_moment(task, named, frame, title, out / "figure6.png")

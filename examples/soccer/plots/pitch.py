@@ -18,7 +18,8 @@ from ..training.scoring import compare, score
 
 CROWD = 5  # players
 COLOURS = {-1: "#d1392f", 0: "#151515", 1: "#1f6fc4"}  # by side
-VIEW_COLOUR, EVENT_COLOUR = "#fdf0c2", "#8d3fb0"
+VIEW, EVENT = "#fdf0c2", "#8d3fb0"
+SHIRT: dict = {"size": 7, "weight": "bold", "ha": "center", "va": "center_baseline", "zorder": 4}
 SPAN = 3.0  # s of a trail, and of events either side of the moment
 
 
@@ -69,7 +70,7 @@ def _draw(axes: Axes, task: Task, result: np.ndarray, frame: int, title: str) ->
     Pitch("skillcorner", pitch_length=length, pitch_width=width, line_color="0.7", linewidth=1).draw(axes)
     axes.set_title(title, fontsize=13, parse_math=False)
     if task.view is not None:
-        axes.add_patch(Polygon(task.view[frame], color=VIEW_COLOUR, zorder=0))
+        axes.add_patch(Polygon(task.view[frame], color=VIEW, zorder=0))
     visible, now = task.visible, task.visible.times[frame]
     past = slice(np.searchsorted(visible.times, now - SPAN), frame + 1)
     trails = np.where(visible.seen[past, :, None], visible.positions[past], result[past, :, :2])
@@ -80,17 +81,14 @@ def _draw(axes: Axes, task: Task, result: np.ndarray, frame: int, title: str) ->
         axes.plot(*trails[:, agent].T, color=colour, alpha=0.45, lw=1.3, zorder=2)
         axes.plot(*place, "o", markersize=size, color=colour, markerfacecolor=face, mew=1.3, zorder=layer)
         if visible.shirts[agent] >= 0 and not visible.is_ball[agent]:
-            shirt = str(visible.shirts[agent])
-            axes.annotate(
-                shirt, place, color=ink, size=7, weight="bold", ha="center", va="center_baseline", zorder=4
-            )
+            axes.annotate(str(visible.shirts[agent]), place, color=ink, **SHIRT)
         if not seen and result.shape[-1] > 2:
             axes.add_patch(Circle(place, result[frame, agent, 2], color=colour, alpha=0.1, lw=0, zorder=1))
         if not seen and result is not task.answers.positions:
             truth = task.answers.positions[frame, agent]
             axes.plot(*np.c_[place, truth], "*-", color=colour, lw=0.7, markevery=[1], zorder=3)
     near = task.events.positions[np.abs(task.events.times - now) <= SPAN]
-    axes.plot(*near.T, "x", color=EVENT_COLOUR, markeredgewidth=2, zorder=6)
+    axes.plot(*near.T, "x", color=EVENT, markeredgewidth=2, zorder=6)
 
 
 def _legend(task: Task) -> list[Line2D | Patch]:
@@ -99,10 +97,7 @@ def _legend(task: Task) -> list[Line2D | Patch]:
         (True, Line2D([], [], label="unseen; the ball is black", c="0.4", marker="o", mfc="white")),
         (True, Patch(label="radius: right nine times in ten", color="0.4", alpha=0.15, lw=0)),
         (task.answers.seen.any(), Line2D([], [], label="true position", c="0.4", marker="*", lw=0.7)),
-        (
-            len(task.events.times),
-            Line2D([], [], label=f"event within {SPAN:g} s", c=EVENT_COLOUR, marker="x", lw=0),
-        ),
-        (task.view is not None, Patch(label="view of the simulated camera", color=VIEW_COLOUR)),
+        (len(task.events.times), Line2D([], [], label="recent or coming event", c=EVENT, marker="x", lw=0)),
+        (task.view is not None, Patch(label="view of the simulated camera", color=VIEW)),
     ]
     return [entry for wanted, entry in entries if wanted]

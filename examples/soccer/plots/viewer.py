@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +17,9 @@ from .pitch import draw_passage
 LONGEST_ANIMATION = 180.0  # s; all of a GIF's frames are held in memory
 
 
-def plot_result(
-    result: Table,
-    truth: Table | None,
-    events: Table | None,
-    out: Path,
-    period: str | None,
-    time: float,
-    until: float | None,
-) -> None:
+def plot_result(result: Table, truth: Table | None, events: Table | None, out: Path, **when: Any) -> None:
     """Draw a moment of a period, or animate from there `until` another."""
+    period, time, until = when["period"], when["time"], when["until"]
     if until is not None and not 0 < until - time <= LONGEST_ANIMATION:
         raise InputError(f"--until must be later than --time, by at most {LONGEST_ANIMATION:g} s")
     periods = split_periods(result)
@@ -40,11 +34,8 @@ def plot_result(
     touches = read_log(events, periods)[periods.index(shown)][1]
     task = Task(tracking.keep(result.flags("seen", default=True)[shown.rows]), touches, answers)
 
-    frames = np.unique(
-        nearest_frames(
-            np.arange(time, (time if until is None else until) + 1e-6, 1 / FRAME_RATE), tracking.times
-        )
-    )
+    moments = np.arange(time, (time if until is None else until) + 1e-6, 1 / FRAME_RATE)
+    frames = np.unique(nearest_frames(moments, tracking.times))
     title = " v ".join(f"{team} ({colour})" for team, colour in zip(teams, ("red", "blue"), strict=False))
     draw_passage(task, result.results(shown.rows), frames, f"{title}, period {shown.name}", out)
 

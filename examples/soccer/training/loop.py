@@ -85,16 +85,6 @@ class Learner(lightning.LightningModule):
         checkpoint.update(recipe=asdict(self.recipe), run=self.run)
 
 
-class _ProgressBar(TQDMProgressBar):
-    def on_train_epoch_start(self, trainer: lightning.Trainer, *rest: Any) -> None:
-        super().on_train_epoch_start(trainer, *rest)
-        self.train_progress_bar.set_description(f"Round {trainer.current_epoch + 1}/{trainer.max_epochs}")
-
-    def get_metrics(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        metrics = super().get_metrics(*arguments, **keywords)
-        return {name: value for name, value in metrics.items() if name != "v_num"}
-
-
 class _SafeFiles(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         write_checkpoint(checkpoint, Path(path))
@@ -119,7 +109,7 @@ def train(
     if tasks:
         callbacks.append(ModelCheckpoint(filename="best", monitor="error", save_weights_only=True, **files))
     if options.get("enable_progress_bar", True):
-        callbacks.append(_ProgressBar(refresh_rate=8))
+        callbacks.append(TQDMProgressBar(refresh_rate=8))
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     trainer = lightning.Trainer(
         max_epochs=-(-recipe.steps // ROUND_STEPS),

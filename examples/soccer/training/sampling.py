@@ -42,12 +42,8 @@ class Footage:
         return tracking
 
     def cut(self, frames: slice) -> "Footage":
-        truth, broadcast, guess = (
-            each and each.cut(frames) for each in (self.truth, self.broadcast, self.guess)
-        )
-        return Footage(
-            truth, broadcast, self.events and self.events.during(self.fullest.times[frames]), guess
-        )
+        tracks = {name: part.cut(frames) for name, part in vars(self).items() if isinstance(part, Tracking)}
+        return Footage(events=self.events and self.events.during(self.fullest.times[frames]), **tracks)
 
     def mirror(self, x_sign: int, y_sign: int) -> "Footage":
         return Footage(*(part and part.mirror(x_sign, y_sign) for part in vars(self).values()))
