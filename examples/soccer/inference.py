@@ -7,9 +7,12 @@ from torch import nn
 from .inputs import Inputs, cut_window
 from .interpolation import fill_gaps
 from .recipes import Recipe
-from .tracking import Events, Tracking
+from .tracking import FRAME_RATE, Events, Tracking
 
 VIEWS = ((1, 1), (-1, 1), (1, -1), (-1, -1))  # the sign of x, and of time
+# These bring the radius to nine in ten on matches that were not trained on, however short.
+PLAYER_WIDTH, BALL_WIDTH, SPREAD_WEIGHT = 0.9, 0.85, 3.0
+ACQUAINTANCE = 12.0  # s of sightings
 
 
 def reconstruct(model: nn.Module, recipe: Recipe, visible: Tracking, events: Events) -> np.ndarray:
@@ -20,7 +23,7 @@ def reconstruct(model: nn.Module, recipe: Recipe, visible: Tracking, events: Eve
     encoding, events = recipe.encoding, recipe.readable(events)
     anchors, y_sign = encoding.anchor(visible, events), -encoding.camera_side(visible)
     views = VIEWS if encoding.reversible and recipe.augmentation != "none" else VIEWS[:1]
-    total = np.zeros((*visible.seen.shape, 3), np.float32)
+    results = []
     for index, (x_sign, direction) in enumerate(views):
         signs = np.array([x_sign, y_sign, 1], dtype=np.float32)
         seen, logged = visible.mirror(x_sign, y_sign), events.mirror(x_sign, y_sign)
@@ -29,8 +32,13 @@ def reconstruct(model: nn.Module, recipe: Recipe, visible: Tracking, events: Eve
         inputs = encoding.encode(seen, logged, direction < 0, (anchors * signs[:2])[::direction])
         first = index * recipe.stride // len(views)
         phase = (first if direction > 0 else len(anchors) - 1 - first) % min(recipe.stride, len(anchors))
-        total += _predict(model, recipe, inputs, phase)[::direction] * signs
-    return total / len(views)
+        results.append(_predict(model, recipe, inputs, phase)[::direction] * signs)
+    result, spread = np.mean(results, axis=0), np.sqrt(np.var(results, axis=0)[..., :2].sum(axis=-1))
+    # The views disagree where the model is lost. Nor can it tell that it has hardly seen a player.
+    strangeness = np.exp(-visible.seen.sum(axis=0) / FRAME_RATE / ACQUAINTANCE)
+    widths = np.where(visible.is_ball, BALL_WIDTH, PLAYER_WIDTH * (1 + strangeness))
+    result[..., 2] = widths * np.hypot(result[..., 2], SPREAD_WEIGHT * spread)
+    return result
 
 
 @torch.no_grad()

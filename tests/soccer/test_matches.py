@@ -187,6 +187,7 @@ def test_players_who_are_never_seen_stay_with_their_team(tmp_path):
     lost = BROADCAST.agent.isin(["home_7", "home_1"])
     result = fill(tmp_path, BROADCAST.assign(x=BROADCAST.x.mask(lost), y=BROADCAST.y.mask(lost)), EVENTS)
     assert distances(result, TRUTH)["home_1"].mean() < 12
+    assert result.radius[lost].min() > result.radius[~lost & (result.seen == 0)].quantile(0.75)
     team = TRUTH[TRUTH.team == "home"].groupby(["period", "time"], as_index=False)[XY].median()
     assert distances(result, team.assign(agent="home_7")).mean() < 15
 

@@ -221,9 +221,10 @@ def test_two_processes_train_on_clips_of_their_own(files, tmp_path):
 def test_the_shipped_checkpoint_still_means_what_it_did():
     """A change to the features or the smoother moves these, and needs a new format version."""
     positions = fill_tracking(simulated().visible, simulated().events, *load_model())
-    expected = [[32.502, -0.312], [-30.899, -8.231], [-18.236, 1.235]]
+    expected = [[33.214, -1.963], [-30.64, -8.504], [-19.494, 0.14]]
     assert_close(positions[200, [0, 3, 22]].tolist(), expected, atol=0.02, rtol=0)
     assert SHIPPED.stat().st_size < 5e6
+    assert load_model()[1] == RECIPES["ours"]
 
 
 def test_a_checkpoint_runs_no_code(tmp_path):
