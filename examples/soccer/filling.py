@@ -101,7 +101,7 @@ def _new_rows(rows: pd.DataFrame, period: Period, wanted: np.ndarray) -> pd.Data
     names = rows[["period", *NAMES, *rows.columns.intersection(["name", "number"])]]
     names = names.iloc[np.where(examples < 0, examples.max(), examples)]
     if examples.min() < 0:
-        names = names.astype(dict.fromkeys(NAMES, "str")).convert_dtypes(convert_string=False)
+        names = names.astype(dict.fromkeys(names.columns[1:], object) | dict.fromkeys(NAMES, "str"))
         names.iloc[examples.argmin(), 1:] = ["ball"] * 3 + [None] * (names.shape[1] - 4)
     frames, agents = np.nonzero(wanted)
     new = names.iloc[agents].assign(time=times[frames])

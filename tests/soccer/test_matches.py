@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import spearmanr
 
+from examples.soccer import filling
 from examples.soccer.files.roles import role_index
 from examples.soccer.interpolation import straight_lines
 from examples.soccer.tracking import ROLES
@@ -120,6 +121,16 @@ def test_rows_left_out_come_back(plain, tmp_path):
     assert len(result) == len(ever_seen.query("@result.time.min() <= time <= @result.time.max()"))
     assert distances(result, plain).mean() < 0.3
     assert f",{2**60 + 1},0," in (tmp_path / "out.csv").read_text()
+
+
+def test_added_rows_take_their_agents_names_and_their_frames_id():
+    rows = BROADCAST.dropna()
+    rows = rows.assign(frame=(rows.time * 5).round().astype(int), name=rows.agent.str.upper())
+    result = filling.fill(rows.assign(number=rows.agent.str[5:].astype(int)))
+    assert (result.frame == (result.time * 5).round()).all()
+    players, ball = result[result.team != "ball"], result[result.team == "ball"]
+    assert (players.name == players.team.str.upper() + "_" + players.number.astype(str)).all()
+    assert ball[["name", "number"]].isna().all(axis=None)
 
 
 @pytest.mark.parametrize("restart", [0, 2700])

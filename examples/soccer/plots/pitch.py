@@ -43,7 +43,7 @@ def draw_moment(task: Task, results: dict[str, np.ndarray], frame: int, title: s
     for axes, (name, positions) in zip(panels, shown.items(), strict=True):
         _draw(axes, task, task.visible.positions if positions is None else positions, frame, name)
     spare.set_axis_off()
-    spare.legend(handles=_legend(task), loc="center", frameon=False, fontsize=12, labelspacing=0.8)
+    spare.legend(handles=_legend(task, result), loc="center", frameon=False, fontsize=12, labelspacing=0.8)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=100)
 
@@ -52,7 +52,7 @@ def draw_passage(task: Task, result: np.ndarray, frames: np.ndarray, title: str,
     """Save one frame as a picture, or several, evenly spaced, as a GIF that plays in real time."""
     figure, times = Figure(figsize=(8, 6.3)), task.visible.times
     axes = figure.add_axes((0.01, 0.1, 0.98, 0.84))
-    figure.legend(handles=_legend(task), loc="lower center", ncols=3, frameon=False, fontsize=9)
+    figure.legend(handles=_legend(task, result), loc="lower center", ncols=3, frameon=False, fontsize=9)
     with replacing(path) as draft:
         if path.suffix.lower() != ".gif":
             _draw(axes, task, result, frames[0], f"{title}, {times[frames[0]]:.1f} s")
@@ -91,11 +91,12 @@ def _draw(axes: Axes, task: Task, result: np.ndarray, frame: int, title: str) ->
     axes.plot(*near.T, "x", color=EVENT, markeredgewidth=2, zorder=6)
 
 
-def _legend(task: Task) -> list[Line2D | Patch]:
+def _legend(task: Task, result: np.ndarray) -> list[Line2D | Patch]:
+    has_radii = np.isfinite(result[..., 2:]).any()
     entries: list[tuple[object, Line2D | Patch]] = [
         (True, Line2D([], [], label=f"seen, with a trail of {SPAN:g} s", c="0.4", marker="o")),
         (True, Line2D([], [], label="unseen; the ball is black", c="0.4", marker="o", mfc="white")),
-        (True, Patch(label="radius: right nine times in ten", color="0.4", alpha=0.15, lw=0)),
+        (has_radii, Patch(label="radius: right nine times in ten", color="0.4", alpha=0.15, lw=0)),
         (task.answers.seen.any(), Line2D([], [], label="true position", c="0.4", marker="*", lw=0.7)),
         (len(task.events.times), Line2D([], [], label="recent or coming event", c=EVENT, marker="x", lw=0)),
         (task.view is not None, Patch(label="view of the simulated camera", color=VIEW)),
