@@ -61,13 +61,21 @@ def check(truth: Path, events: Path | None, checkpoint: Path) -> None:
     print(report(pd.concat(map(compare, results, tasks))))
 
 
-def plot(result: Path, truth: Path | None, events: Path | None, out: Path, **when: Any) -> None:
+def plot(
+    result: Path,
+    truth: Path | None,
+    events: Path | None,
+    out: Path,
+    period: str | None,
+    time: float,
+    until: float | None,
+) -> None:
     """Draw a moment of a result, or animate a passage."""
     from .plots.viewer import plot_result
 
-    _check_ending(out, *([".png", ".jpg", ".svg", ".pdf"] if when["until"] is None else []), ".gif")
+    _check_ending(out, *([".png", ".jpg", ".svg", ".pdf"] if until is None else []), ".gif")
     logged = read_table(events, EVENT_COLUMNS) if events else None
-    plot_result(read_table(result), read_table(truth) if truth else None, logged, out, **when)
+    plot_result(read_table(result), read_table(truth) if truth else None, logged, out, period, time, until)
     print(f"Wrote {out}")
 
 

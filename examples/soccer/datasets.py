@@ -115,8 +115,8 @@ def _centred(dataset: Any, kind: Any, pitch: tuple[float, float] | None = None) 
         raise InputError(f"wanted a kloppy {kind.__name__}, got {type(dataset).__name__}")
     if dataset.metadata.coordinate_system is None:
         raise InputError("the provider's files do not give the size of the pitch. Add it to their metadata")
-    turns_with = dataset.metadata.orientation.value
-    if turns_with == "ball-owning-team" or (turns_with == "action-executing-team" and pitch is None):
+    turns_with, is_tracking = dataset.metadata.orientation.value, kind is domain.TrackingDataset
+    if turns_with == "ball-owning-team" or (turns_with == "action-executing-team" and is_tracking):
         raise InputError("the dataset turns with possession. Give it as it was before that transformation")
     wanted = domain.SkillCornerCoordinateSystem(*pitch or _pitch(dataset))
     is_centred = dataset.metadata.coordinate_system == wanted

@@ -1,1 +1,1 @@
-"""From tables and providers' files to periods, and back."""
+"""From tables to periods, and back."""

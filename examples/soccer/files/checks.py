@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from ..interpolation import usual_step
+from ..tracking import FRAME_RATE
 from .tables import Table
 
 LONGEST_PERIOD = 3 * 3600.0  # s
@@ -53,7 +54,7 @@ def _check_size(table: Table, name: object, keys: pd.DataFrame) -> float:
             f"It must be in seconds, not in days, minutes or milliseconds, with frames {SHORTEST_STEP:g} to "
             f"{LONGEST_STEP:g} s apart and a period of at most three hours"
         )
-    return agents * np.ptp(times) / min(step, 0.2)
+    return agents * np.ptp(times) / min(step, 1 / FRAME_RATE)
 
 
 def check_speeds(table: Table, name: str, times: np.ndarray, players: np.ndarray) -> None:

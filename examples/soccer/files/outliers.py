@@ -9,10 +9,14 @@ TOP_SPEED, TOP_DETECTED_SPEED, TOP_BALL_SPEED = 11.5, 15.0, 45.0  # m/s
 JITTER = 1.5  # m between detections in consecutive frames
 
 
+def top_speeds(tracking: Tracking, players: float = TOP_SPEED) -> np.ndarray:
+    return np.where(tracking.is_ball, TOP_BALL_SPEED, players)
+
+
 def drop_wild(tracking: Tracking) -> Tracking:
     """For training: forget detections far off the pitch, and both ends of an impossibly fast move."""
     plausible = _near_the_pitch(tracking)
-    for agent, top_speed in enumerate(np.where(tracking.is_ball, TOP_BALL_SPEED, TOP_DETECTED_SPEED)):
+    for agent, top_speed in enumerate(top_speeds(tracking, TOP_DETECTED_SPEED)):
         frames = np.flatnonzero(plausible[:, agent])
         distances = np.linalg.norm(np.diff(tracking.positions[frames, agent], axis=0), axis=-1)
         too_fast = np.flatnonzero(distances > top_speed * np.diff(tracking.times[frames]))
@@ -23,7 +27,7 @@ def drop_wild(tracking: Tracking) -> Tracking:
 def drop_contradictions(tracking: Tracking) -> Tracking:
     """For filling: keep detections that a run can join. Where none can, the shorter stretch gives way."""
     plausible = _near_the_pitch(tracking) & tracking.on_pitch
-    for agent, top_speed in enumerate(np.where(tracking.is_ball, TOP_BALL_SPEED, TOP_SPEED)):
+    for agent, top_speed in enumerate(top_speeds(tracking)):
         while True:
             frames = np.flatnonzero(plausible[:, agent])
             distances = np.linalg.norm(np.diff(tracking.positions[frames, agent], axis=0), axis=-1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..files.outliers import OFF_PITCH_MARGIN, TOP_BALL_SPEED, TOP_SPEED
+from ..files.outliers import OFF_PITCH_MARGIN, top_speeds
 from ..interpolation import on_lines
 from ..tracking import PITCH_SIZE, Events, Tracking
 
@@ -20,7 +20,7 @@ def enforce(positions: np.ndarray, visible: Tracking, events: Events) -> None:
         fade = 1 - (times[:, None] - times[0]) / first_seen.clip(1e-6, LONGEST_SETTLING)
         moves = (_lined_up(positions[0], visible) - positions[0]) * ~visible.seen[0, :, None]
         positions += fade.clip(0)[..., None] * moves
-    for agent, top_speed in enumerate(np.where(visible.is_ball, TOP_BALL_SPEED, TOP_SPEED)):
+    for agent, top_speed in enumerate(top_speeds(visible)):
         fixed = visible.seen[:, agent] if visible.seen[:, agent].any() else times == times[0]
         positions[:, agent] = _slowed(times, positions[:, agent], fixed, top_speed)
 

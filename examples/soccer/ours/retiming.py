@@ -35,9 +35,10 @@ def misses(visible: Tracking, events: Events, delays: np.ndarray) -> np.ndarray:
 
 def retime(visible: Tracking, events: Events) -> Log:
     """Only events whose actor is in view around their time can be judged or moved."""
-    squares = misses(visible, events, DELAYS) ** 2
-    witnessed = (events.agents != NOBODY) & ~np.isnan(squares[:, np.abs(DELAYS) <= 0.61]).any(axis=1)
-    squares = squares[witnessed]
+    named = np.flatnonzero(events.agents != NOBODY)
+    squares = misses(visible, events.select(named), DELAYS) ** 2
+    in_view = ~np.isnan(squares[:, np.abs(DELAYS) <= 0.61]).any(axis=1)
+    witnessed, squares = named[in_view], squares[in_view]
 
     timings = np.exp(-((DELAYS / SECONDS[:, None]) ** 2) / 2)  # (seconds, delays)
     variances = METRES[:, None, None] ** 2

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,9 +16,16 @@ from .pitch import draw_passage
 LONGEST_ANIMATION = 180.0  # s; all of a GIF's frames are held in memory
 
 
-def plot_result(result: Table, truth: Table | None, events: Table | None, out: Path, **when: Any) -> None:
+def plot_result(
+    result: Table,
+    truth: Table | None,
+    events: Table | None,
+    out: Path,
+    period: str | None,
+    time: float,
+    until: float | None,
+) -> None:
     """Draw a moment of a period, or animate from there `until` another."""
-    period, time, until = when["period"], when["time"], when["until"]
     if until is not None and not 0 < until - time <= LONGEST_ANIMATION:
         raise InputError(f"--until must be later than --time, by at most {LONGEST_ANIMATION:g} s")
     periods = split_periods(result)
