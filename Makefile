@@ -36,7 +36,7 @@ benchmarks: $(VENV)/has-test $(VENV)/has-benchmarks
 
 # The benchmarks that assert counts of operations and bytes, which hold on a busy machine.
 counts: $(VENV)/has-test $(VENV)/has-benchmarks
-	$(RUN) pytest benchmarks/ --benchmark-only -k "scaling or computes_what_we_do"
+	$(RUN) pytest benchmarks/ --benchmark-only -k "scaling or gpu_counts or computes_what_we_do"
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

@@ -29,7 +29,8 @@ class Source(NamedTuple):
     """What a layer's queries read, and how they are turned first."""
 
     reading: Reading
-    rotation: Tensor | None = None  # for each row: (count, head_dim) turns, or a (count, 1) time for a module
+    # Each row's (count, head_dim) turns or (count, 1) time for a module. For a kernel, each frame's turns.
+    rotation: Tensor | None = None
     items: Tensor | None = None  # (rows, heads, 2, head_dim) keys and values, unless they are the tokens' own
     memory: Memory | None = None  # in a step: what is remembered, once the tokens' own keys have joined it
 
@@ -144,14 +145,16 @@ class Attention(nn.Module):
 
     def _attend(self, plan: Plan, tokens: Tensor, source: Source, dropout: Dropout | None) -> Tensor:
         _, pattern, reads, listed = source.reading
-        query, key, value = self._project(plan, tokens, source)
-        if listed is None:
-            mixed = backends.attend(self.backend, query, key, value, pattern, dropout)
-        else:
-            features = self._normed_features(plan, source.reading)
-            mixed = linking.attend(
-                self.backend, query, key, value, listed.links, features, self.pair_proj, dropout
+        heads = self._project(plan, tokens)
+        if listed is not None:
+            roles, features = self._roles(plan, heads, source), self._normed_features(plan, source.reading)
+            mixed = linking.attend(self.backend, *roles, listed.links, features, self.pair_proj, dropout)
+        elif self._hands_over(plan, source.rotation) and not backends.is_empty(pattern):
+            mixed = backends.attend_projected(
+                self.backend, heads, source.items, pattern, dropout, source.rotation
             )
+        else:
+            mixed = backends.attend(self.backend, *self._roles(plan, heads, source), pattern, dropout)
         mixed = mixed.flatten(1)
         if self.gate is not None:
             mixed = returned(self.gate, self.gate(mixed, tokens), mixed)
@@ -173,9 +176,18 @@ class Attention(nn.Module):
             features if features is None or self.pair_norm is None else normed(plan, self.pair_norm, features)
         )
 
-    def _project(self, plan: Plan, tokens: Tensor, source: Source) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, plan: Plan, tokens: Tensor) -> Tensor:
         projection, roles = self._inward()
-        heads = self._heads(projected(plan, "x", projection, tokens), roles)
+        return self._heads(projected(plan, "x", projection, tokens), roles)
+
+    def _hands_over(self, plan: Plan, rotation: Tensor | None) -> bool:
+        """Whether the back end splits the projection into its roles, and turns them."""
+        fixed = rotation is None or (rotation.shape[-1] != 1 and not rotation.requires_grad)
+        return fixed and plan.cache is None and backends.takes_projections(self.backend)
+
+    def _roles(self, plan: Plan, heads: Tensor, source: Source) -> tuple[Tensor, Tensor, Tensor]:
+        if source.rotation is not None and source.rotation.dim() == 3:
+            source = source._replace(rotation=plan.packing.spread(source.rotation))
         if source.items is not None:
             key, value = source.items.unbind(2)
             return self._rotated(heads, source.rotation).squeeze(2), key, value
@@ -231,7 +243,7 @@ class Attention(nn.Module):
         """Return ``(batch, group, heads, queries, keys)``, with a group for each agent or frame."""
         rows = self._rows(x, inputs, scope, dense=True)
         source = self._source(rows)
-        query, key, _ = self._project(rows.plan, rows.tokens, source)
+        query, key, _ = self._roles(rows.plan, self._project(rows.plan, rows.tokens), source)
         axis, pattern, _, listed = source.reading
         if listed is None:
             weights = backends.reference.weights(query, key.to(query.dtype), pattern)
@@ -276,7 +288,11 @@ class Attention(nn.Module):
         """Return ``(batch or 1, length, head_dim)`` turns, or with a last axis of 1, times for a module."""
         rotary = self.rotary
         assert rotary is not None
-        times = rotation_clock(times, real, name, rotary.min_period, plan.blind)
+        if not plan.on_host:
+            times = rotation_clock(times, real, name, rotary.min_period, plan.blind)
+        elif times.numel():
+            rotation_clock(*plan.clock(name), name, rotary.min_period, plan.blind)
+            times = times if real is None else times.where(real, 0)
         if not is_plain(rotary, RotaryTime):
             return times.unsqueeze(2)
         return rotary._turns(
@@ -286,9 +302,12 @@ class Attention(nn.Module):
     def _frame_rotation(self, plan: Plan) -> Tensor:
         def compute() -> Tensor:
             times = plan.frame_times() if plan.inputs.times is not None else plan.frame_times().double()
-            return plan.packing.spread(self._rotation(plan, times, plan.frames_exist(), "times"))
+            return self._rotation(plan, times, plan.frames_exist(), "times")
 
-        return plan.once(("frame turns", *self._rotation_key()), compute)
+        turns = plan.once(("frame turns", *self._rotation_key()), compute)
+        if self._hands_over(plan, turns):
+            return turns
+        return plan.once(("row turns", *self._rotation_key()), plan.packing.spread, turns)
 
     def _rotated(self, heads: Tensor, rotation: Tensor | None) -> Tensor:
         """Turn ``(rows, heads, roles, head_dim)``."""

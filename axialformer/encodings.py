@@ -1,6 +1,7 @@
 """Timestamps as sinusoids: added to tokens, or as a rotation of queries and keys."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 
 import torch
@@ -80,7 +81,7 @@ class TimestampEncoding(_Sinusoids):
     def forward(self, times: Tensor) -> Tensor:
         """Encode float32, float64 or integer ``times`` as ``(..., dim)``, in the module's dtype."""
         phases = self._phases(_checked(times), self.dim)
-        return _interleaved(phases.sin(), phases.cos(), self._like.dtype)
+        return _interleaved(phases, (torch.sin, torch.cos), self._like.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.dim}, {super().extra_repr()}"
@@ -110,16 +111,15 @@ class RotaryTime(_Sinusoids):
 
     def _turns(self, times: Tensor, head_dim: int, dtype: torch.dtype) -> Tensor:
         """Return ``(..., head_dim)``: each pair's cosine and sine."""
-        phases = self._phases(times, head_dim)
-        return _interleaved(phases.cos(), phases.sin(), dtype)
+        return _interleaved(self._phases(times, head_dim), (torch.cos, torch.sin), dtype)
 
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
     pairs, turns = x.unflatten(-1, (-1, 2)), turns.to(x.dtype).unflatten(-1, (-1, 2))
-    if is_eager(x) and _is_complex_layout(pairs):  # one pass instead of seven
+    if is_eager(x) and _is_complex_layout(pairs):  # one pass instead of two
         return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns)).flatten(-2)
-    (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
-    return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1).flatten(-2)
+    (real, imaginary), (cos, sin) = pairs.split(1, -1), turns.unbind(-1)
+    return torch.addcmul(real * turns, imaginary, torch.stack((-sin, cos), -1)).flatten(-2)
 
 
 def _is_complex_layout(pairs: Tensor) -> bool:
@@ -132,10 +132,10 @@ def _checked(times: Tensor) -> Tensor:
     return in_range(times)
 
 
-def _interleaved(even: Tensor, odd: Tensor, dtype: torch.dtype) -> Tensor:
-    if not is_eager(even) or even.requires_grad:
-        return torch.stack((even.to(dtype), odd.to(dtype)), -1).flatten(-2)
-    result = even.new_empty((*even.shape, 2), dtype=dtype)
-    for target, source in zip(result.unbind(-1), (even, odd), strict=True):
-        target.copy_(source)  # rounds and interleaves in one pass
+def _interleaved(phases: Tensor, waves: tuple[Callable[..., Tensor], ...], dtype: torch.dtype) -> Tensor:
+    if not is_eager(phases) or phases.requires_grad:
+        return torch.stack([wave(phases).to(dtype) for wave in waves], -1).flatten(-2)
+    result = phases.new_empty((*phases.shape, 2), dtype=dtype)
+    for target, wave in zip(result.unbind(-1), waves, strict=True):
+        wave(phases, out=target)  # rounds and interleaves as it goes
     return result.flatten(-2)

@@ -1,3 +1,4 @@
+from contextlib import suppress
 from importlib import metadata
 
 import pytest
@@ -29,10 +30,11 @@ def pytest_benchmark_update_machine_info(machine_info):
     machine_info["threads"] = torch.get_num_threads()
     machine_info["capability"] = torch.backends.cpu.get_cpu_capability()
     machine_info["smoke"] = SMOKE
-    machine_info["versions"] = {
-        name: metadata.version(name)
-        for name in ("torch", "numba", "onnxruntime", "x-transformers", "axial-attention", "torch-geometric")
-    }
+    on_cpu = ("numba", "onnxruntime", "x-transformers", "axial-attention")
+    machine_info["versions"] = {}
+    for name in ("torch", *(("triton", "xformers") if machine_info["device"] else on_cpu), "torch-geometric"):
+        with suppress(metadata.PackageNotFoundError):
+            machine_info["versions"][name] = metadata.version(name)
 
 
 def pytest_terminal_summary(terminalreporter):

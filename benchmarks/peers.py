@@ -30,7 +30,8 @@ def turns(times, table):
 
 
 def rotated(x, turns):
-    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).type_as(x)
 
 
 class Rearranged(nn.Module):
@@ -160,6 +161,12 @@ class Timed(Sdpa):
         gaps = key_times[..., None, :] - times[:, None]
         return (gaps >= -self.window.past - 1e-9) & (gaps <= self.window.future + 1e-9)
 
+    def windowed(self, query, key, inside, keep):
+        """From ``(batch or 1, frames, keys)`` and ``(batch, keys)`` to the mask that the kernel takes."""
+        added = inside.to(query.dtype).log() + keep[:, None].to(query.dtype).log()
+        repeats = query.shape[2] // inside.shape[1]
+        return (added if repeats == 1 else added.repeat_interleave(repeats, 1))[:, None]
+
     def forward(self, x, context, mask, context_mask, times, context_times):
         if self.kind == "spatial":
             return super().forward(x, mask=mask)
@@ -171,18 +178,16 @@ class Timed(Sdpa):
             query, key, value = (
                 projected.view(batch * agents, time, self.heads, 3, -1).transpose(1, 2).unbind(3)
             )
-            added = self.inside(times, times).float().log() + mask.mT.reshape(-1, 1, 1, time).float().log()
+            added = self.windowed(query, key, self.inside(times, times)[None], mask.mT.flatten(0, 1))
             mixed = self.kernel(rotated(query, now), rotated(key, now), value, added)
             return self.out_proj(mixed.transpose(1, 2).reshape(batch, agents, time, -1)).transpose(1, 2)
         query, key, value, keep = self.project(x, context, None, context_mask)
-        keep = (self.inside(times, context_times) & keep).repeat_interleave(agents, 1)
+        inside = self.inside(times, context_times)
         query = rotated(query, now.repeat_interleave(agents, 0))
-        mixed = self.kernel(
-            query, rotated(key, turns(context_times[:, None], self.table)), value, keep[:, None]
-        )
-        return self.out_proj(mixed.transpose(1, 2).reshape(x.shape)) * keep.any(2).view(
-            batch, time, agents, 1
-        )
+        key = rotated(key, turns(context_times[:, None], self.table))
+        mixed = self.kernel(query, key, value, self.windowed(query, key, inside, context_mask))
+        reads = (inside & keep).any(2).view(batch, time, 1, 1)
+        return self.out_proj(mixed.transpose(1, 2).reshape(x.shape)) * reads
 
 
 class Flex(Sdpa):
@@ -212,6 +217,24 @@ class Xformers(Sdpa):
 
         inputs = [each.transpose(1, 2) for each in (query, key, value)]
         return memory_efficient_attention(*inputs, mask, self.dropout * self.training).transpose(1, 2)
+
+
+class TimedFlex(Timed, Flex):
+    def windowed(self, query, key, inside, keep):
+        from torch.nn.attention.flex_attention import create_block_mask
+
+        inside, repeats = inside.expand(len(keep), -1, -1), query.shape[2] // inside.shape[1]
+        sizes = (len(keep), None, query.shape[2], key.shape[2])
+        return create_block_mask(
+            lambda b, h, q, k: inside[b, q // repeats, k] & keep[b, k], *sizes, device=keep.device
+        )
+
+
+class TimedXformers(Timed, Xformers):
+    def windowed(self, query, key, inside, keep):
+        keys = key.shape[2]
+        inside, keep = (F.pad(each, (0, -keys % 8)) for each in (inside, keep))
+        return super().windowed(query, key, inside, keep)[..., :keys].expand(*query.shape[:3], keys)
 
 
 class Block(nn.Module):

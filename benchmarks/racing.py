@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import time
 import traceback
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from itertools import accumulate
 from unittest.mock import patch
 
@@ -154,34 +154,67 @@ class Stopwatch:
         return cls.now
 
 
-def race(benchmark, builders, turns=FEWEST_TURNS, *, alike=(), tolerance=1e-3, environment=None):
+@contextmanager
+def _holding(exclusive):
+    """Races in several processes may build together, but each is timed alone."""
+    if "BENCHMARKS_LOCK" not in os.environ:
+        yield
+        return
+    import fcntl
+
+    with open(os.environ["BENCHMARKS_LOCK"], "w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+        yield
+
+
+def _release_memory(_):
+    """The workers share a GPU."""
+    torch.cuda.empty_cache()
+
+
+def race(
+    benchmark, builders, turns=FEWEST_TURNS, *, alike=(), tolerance=1e-3, environment=None, failures=None
+):
     """Time the contenders in turns. Those named in ``alike`` must give the first one's result.
 
     A first call, which is not a turn, gives the result and the peak memory. pytest-benchmark records the
-    first contender.
+    first contender. With a dictionary of ``failures``, one that fails is noted there and the rest go on.
     """
-    first, *others = builders
+    workers, results = {}, {name: {"seconds": []} for name in builders}
+
+    def ask(name, action):
+        try:
+            return workers[name].ask(action) if name in results else None
+        except (OSError, EOFError, RuntimeError) as error:
+            if failures is None:
+                raise
+            failures[name] = f"{type(error).__name__}: {error}"
+            workers[name].close()
+            del results[name]
+
+    def take_turns(names):
+        for name in names:
+            if (seconds := ask(name, _turn)) is not None:
+                results[name]["seconds"].append(seconds)
+                Stopwatch.now += seconds
+
     with ExitStack() as stack:
-        workers = {
-            name: stack.enter_context(closing(Worker(build, environment))) for name, build in builders.items()
-        }
-        for worker in workers.values():  # they build, and perhaps compile, all at once
-            worker.ask(callable)
-        results, samples = {}, {}
-        for name, worker in workers.items():
-            peak, samples[name] = worker.ask(_first_call)
-            results[name] = {"peak_bytes": peak, "seconds": []}
-        for name in alike:
-            assert agree(samples[name], samples[first], tolerance), f"{name} differs from {first}"
-
-        def others_turn():
-            for name in others:
-                results[name]["seconds"].append(workers[name].ask(_turn))
-
-        def first_turn():
-            results[first]["seconds"].append(workers[first].ask(_turn))
-            Stopwatch.now += results[first]["seconds"][-1]
-
-        benchmark.pedantic(first_turn, setup=others_turn, rounds=turns)
+        with _holding(exclusive=False):
+            for name, build in builders.items():  # they build, and perhaps compile, all at once
+                workers[name] = stack.enter_context(closing(Worker(build, environment)))
+            for name in builders:
+                ask(name, _release_memory)
+        stack.enter_context(_holding(exclusive=True))
+        samples = {}
+        for name in builders:
+            if answer := ask(name, _first_call):
+                results[name]["peak_bytes"], samples[name] = answer
+        first, *others = list(results)
+        for name in samples.keys() & set(alike):
+            if not agree(samples[name], samples[first], tolerance):
+                assert failures is not None, f"{name} differs from {first}"
+                failures[name] = f"its result differs from that of {first}"
+                del results[name]
+        benchmark.pedantic(lambda: take_turns([first]), setup=lambda: take_turns(others), rounds=turns)
     benchmark.extra_info["contenders"] = results
     return results

@@ -76,6 +76,32 @@ def memory_row(record):
     return [record["row"], f"{ours:.0f}", rival, f"{theirs:.0f}", f"{ours / theirs:.2f}", verdict]
 
 
+def gpu_rows(record):
+    """A target is met only if every peer ran."""
+    results = record["contenders"]
+    measures = {"ms": {name: 1e3 * seconds for name, seconds in medians(results).items()}}
+    wanted = [(gain, "ms") for gain in map(Gain._make, record["gains"])]
+    if "memory_target" in record:
+        measures["MB"] = {name: result["peak_bytes"] / 1e6 for name, result in results.items()}
+        wanted += [(gain._replace(target=record["memory_target"]), "MB") for gain, _ in wanted]
+    for gain, unit in wanted:
+        values, reasons = measures[unit], record.get("absent", {})
+        rival = min(values.keys() & set(gain.over), key=values.get, default=None)
+        ratio = values[rival] / values[gain.ours] if rival and gain.ours in values else None
+        absent = [name for name in (gain.ours, *gain.over) if name not in values]
+        absent = "; ".join(
+            f"no {name}" + (f" ({reasons[name]})" if name in reasons else "") for name in absent
+        )
+        if gain.target:
+            missed = ratio is not None and ratio < gain.target
+            verdict = f"{gain.target:g}x, " + (
+                "missed" if missed else f"unproven: {absent}" if absent else "met"
+            )
+        ours, its = (f"{values[name]:.4g} {unit}" if name in values else "" for name in (gain.ours, rival))
+        gained = f"{ratio:.2f}x" if ratio else ""
+        yield [record["row"], gain.ours, ours, rival or "", its, gained, verdict if gain.target else absent]
+
+
 def ceilings(records):
     """Map each dtype and thread count to the FLOP/s of each product."""
     return dict(record["ceiling"] for record in records if "ceiling" in record)
@@ -111,6 +137,14 @@ def tables(records):
         "scenes": (
             ["case", "tokens", "temporal pairs", "map pairs", "agent pairs", "source"],
             [record["scene"] for record in records if "scene" in record],
+        ),
+        "traced": (
+            ["case", "inference", "training", "operators on the host", "host waits", "limit in inference"],
+            [record["traced"] for record in records if "traced" in record],
+        ),
+        "gpu": (
+            ["case", "back end", "ours", "against", "its", "gain", "target"],
+            [row for record in records if "absent" in record for row in gpu_rows(record)],
         ),
         "speed": ([*header, "of the ceiling"], list(gain_rows(records, "speed"))),
     }

@@ -54,10 +54,10 @@ class Gate(nn.Module):
         return mixed + self.to_gate(torch.cat((mixed, x), 1)).sigmoid() * (self.to_self(x) - mixed)
 
 
-def trunk(qcnet):
+def trunk(qcnet, backend):
     def block(name, kind):
         options = {"pair_norm": nn.LayerNorm(DIM), "gate": Gate()} if qcnet else {}
-        layer = kind(DIM, HEADS, pair_dim=DIM, **options)
+        layer = kind(DIM, HEADS, pair_dim=DIM, backend=backend, **options)
         feed_forward = nn.Sequential(nn.Linear(DIM, 4 * DIM), nn.ReLU(), nn.Linear(4 * DIM, DIM))
         return af.AxialBlock(DIM, **{name: layer}, feed_forward=feed_forward)
 
@@ -65,16 +65,16 @@ def trunk(qcnet):
     return af.AxialStack(block(name, kind) for name, kind in kinds.items())
 
 
-def build(case, name, trains):
+def build(case, name, trains, backend="auto"):
     """Inference gives the present tokens' outputs. Training gives every gradient, the pair features' last."""
     made = case.scenes()
     mask, pairs, items = made.mask, made.pairs(), made.map_positions.shape[1]
     torch.manual_seed(1)
-    module = trunk(case.qcnet)
+    module = trunk(case.qcnet, backend)
     x, gradient = torch.randn(2, *mask.shape, DIM, device=DEVICE)
     context = torch.randn(len(mask), items, DIM, device=DEVICE)
     features = [torch.randn(len(each.time), DIM, device=DEVICE) for each in pairs.values()]
-    if name == "ours":
+    if name not in RIVALS:
         listed = zip(pairs, features, strict=True)
         given = {f"{kind}_pairs": pairs[kind].with_features(rows) for kind, rows in listed}
         forward = partial(module, x, context=context, mask=mask, **given)
@@ -94,7 +94,7 @@ def build(case, name, trains):
     def function():
         if trains:
             return torch.autograd.grad(forward(), sources, gradient)
-        return forward().flatten(0, 2).index_select(0, present) if name == "ours" else forward()
+        return forward().flatten(0, 2).index_select(0, present) if name not in RIVALS else forward()
 
     if "compiled" in name:
         function()

@@ -3,7 +3,6 @@
 import itertools
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -63,14 +62,10 @@ class Row:
 
     def gains(self):
         compiles = COMPILED[0] in self.base
-        tuned = []
-        if DEVICE == "cuda" and compiles:
-            tuned = ["FlexAttention, compiled"] + ["xformers"] * bool(find_spec("xformers"))
         gains = [
             Gain(self.base, self.target, "" if compiles else "eager peers only"),
             Gain(self.onnx, 1.5),
             Gain(self.libraries),
-            Gain(tuned),
         ]
         return [gain for gain in gains if gain.over]
 

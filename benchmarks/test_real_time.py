@@ -103,11 +103,13 @@ def test_a_window_against_a_dense_mask(benchmark, record):
     record["gains"] = [Gain([dense], 5, "dense mask"), Gain([flex], note="block mask")]
 
 
-def live_model():
+def live_model(backend="auto"):
     torch.manual_seed(0)
     window = af.Window(past=60, future=0)
     return (
-        af.AxialTransformer(DIM, HEADS, 4, context_dim=DIM, window=window, context_window=window)
+        af.AxialTransformer(
+            DIM, HEADS, 4, context_dim=DIM, window=window, context_window=window, backend=backend
+        )
         .to(DEVICE)
         .eval()
     )
@@ -123,9 +125,9 @@ def last_minute(rate, start=0):
     }
 
 
-def stream(rate, start=0):
+def stream(rate, start=0, backend="auto"):
     """Each call takes one more frame, with an event every two seconds."""
-    model, frame, event = live_model(), randn(1, 1, AGENTS, DIM), randn(1, 1, DIM)
+    model, frame, event = live_model(backend), randn(1, 1, AGENTS, DIM), randn(1, 1, DIM)
     _, state = model.step(state=None, **last_minute(rate, start))
     numbers = itertools.count(start + 60 * rate + 1)
 

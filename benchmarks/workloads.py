@@ -64,7 +64,7 @@ def presence(shape):
     return ranks < round(ranks.numel() * (1 - shape.absent))
 
 
-def module_and_inputs(subject, shape, dtype=torch.float32, dropout=0.0, backend="auto"):
+def module_and_inputs(subject, shape, dtype=torch.float32, dropout=0.0, backend="auto", device=DEVICE):
     """``subject`` is "temporal", "spatial", "cross", "block", "stack" (one block deep) or "stack of 4"."""
     torch.manual_seed(0)
     if SMOKE:
@@ -96,7 +96,7 @@ def module_and_inputs(subject, shape, dtype=torch.float32, dropout=0.0, backend=
         inputs["context_times"] = (
             torch.rand(shape.batch, shape.events, dtype=torch.float64) * shape.time / RATE
         )
-    return module.to(DEVICE, dtype), {name: value.to(DEVICE) for name, value in inputs.items()}
+    return module.to(device, dtype), {name: value.to(device) for name, value in inputs.items()}
 
 
 def inference(module, inputs):

@@ -17,6 +17,16 @@ settings.register_profile("thorough", max_examples=600, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+def pytest_runtest_logfinish():
+    """A bad access or a broken capture would fail every later test, so let xdist start a new worker."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.rand(1, device="cuda").item()
+            torch.cuda.empty_cache()  # the workers share the card's memory
+        except RuntimeError:
+            os._exit(1)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

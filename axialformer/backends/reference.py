@@ -26,7 +26,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
     with without_autocast(query):
         shares, values = _weights_and_values(query, key, value, pattern)
         mixed = torch.einsum("bghqk,bgkhd->bgqhd", drop(shares, dropout), values)
-    return restore(mixed.to(query.dtype), pattern.queries, query.shape[0])
+    return restore(mixed.to(query.dtype), pattern, query.shape[0])
 
 
 def _weights_and_values(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> tuple[Tensor, Tensor]:

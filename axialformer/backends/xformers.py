@@ -50,12 +50,17 @@ def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout:
     return stock.attend("xformers", query, key, value, pattern, dropout)
 
 
-def _kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float) -> Tensor:
+def _kernel(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, causal: bool
+) -> Tensor:
     if mask is not None:
         keys = key.shape[2]
-        mask = F.pad(mask, (0, -keys % _ALIGNMENT)).contiguous()[..., :keys].expand(*query.shape[:3], keys)
+        if any(stride % _ALIGNMENT for stride in mask.stride()[:3]) or mask.stride(3) != 1:
+            mask = F.pad(mask, (0, -keys % _ALIGNMENT)).contiguous()[..., :keys]
+        mask = mask.expand(*query.shape[:3], keys)
     inputs = [each.transpose(1, 2) for each in (query, key, value)]
-    return _operators().memory_efficient_attention(*inputs, attn_bias=mask, p=rate).transpose(1, 2)
+    bias = _operators().LowerTriangularMask() if causal else mask
+    return _operators().memory_efficient_attention(*inputs, attn_bias=bias, p=rate).transpose(1, 2)
 
 
 KERNELS["xformers"] = _kernel

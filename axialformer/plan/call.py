@@ -1,15 +1,16 @@
 """One call's plan: its checked inputs, its rows, and whatever its layers work out once and share."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from axialformer.backends import cpu
 from axialformer.dropout import Dropout, new_seed
+from axialformer.plan.host import fetched
 from axialformer.plan.inputs import Inputs
-from axialformer.plan.modes import is_blind, is_ordinary
+from axialformer.plan.modes import is_blind, is_eager, is_ordinary
 from axialformer.plan.rows import Packing
 
 if TYPE_CHECKING:
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _SEED_STRIDE = 1_000_003
+
+
+class Clock(NamedTuple):
+    times: Tensor  # (batch or 1, length)
+    real: Tensor | None  # (batch, length): the frames that hold a token, or the items that anybody may read
 
 
 class Plan:
@@ -45,6 +51,7 @@ class Plan:
         valueless = x.is_meta or not (torch.compiler.is_compiling() or is_ordinary(x))
         self.x, self.inputs, self.cache = x, inputs, cache
         self.dense, self.blind = dense or fixed, blind
+        self.on_host = not x.is_cpu and cache is None and not dense and is_eager(x)  # where clocks are read
         self.packing = Packing.of(x, inputs.mask, blind or valueless or "reference" in backends)
         whole = self.packing.mask is None or self.packing.slots is not None  # every row is a token
         self.fuses = whole and bool(backends) and backends <= {"auto", "cpu"} and not cpu.refusals(x)
@@ -81,3 +88,22 @@ class Plan:
     def frame_times(self) -> Tensor:
         times = self.inputs.times
         return torch.arange(self.x.shape[1], device=self.x.device)[None] if times is None else times
+
+    def context_used(self) -> Tensor | None:
+        mask = self.inputs.context_mask
+        return mask if mask is None or mask.dim() == 2 else self.once("context used", torch.any, mask, 2)
+
+    def clock(self, name: str) -> Clock:
+        """``times`` or ``context_times``, to check and search. An eager call on a GPU waits once for both."""
+        if self.on_host:
+            return self.once("clocks", self._fetch_clocks)[name]
+        if name == "times" or self.inputs.context_times is None:
+            return Clock(self.frame_times(), self.frames_exist())
+        return Clock(self.inputs.context_times, self.context_used())
+
+    def _fetch_clocks(self) -> dict[str, Any]:
+        times, exist, events, used = self.inputs.times, None, self.inputs.context_times, None
+        if times is not None or events is not None:
+            times, exist, events, used = fetched(times, self.frames_exist(), events, self.context_used())
+        frames = Clock(torch.arange(self.x.shape[1], device="cpu")[None] if times is None else times, exist)
+        return {"times": frames, "context_times": frames if events is None else Clock(events, used)}

@@ -22,7 +22,9 @@ class Reach(NamedTuple):
     future: float
 
     def limits(self) -> list[float]:
-        return [float(each) for each in self if 0 < each < math.inf]
+        return [
+            float(each) for each in (self[:1] if self.past == self.future else self) if 0 < each < math.inf
+        ]
 
 
 def extremes(dtype: torch.dtype) -> tuple[float, float]:
@@ -118,10 +120,10 @@ def dense_window(times: Tensor, keys: Tensor, reach: Reach) -> Tensor:
     return bias
 
 
-def _slack(times: Tensor, reach: float, single: bool) -> Tensor:
+def _slack(times: Any, reach: float, single: bool) -> Any:
     """Bound the rounding in a difference of times: from storing them, and from the sums that made them."""
     eps, sums = (2**-23, 2**-17) if single else (2**-52, 2**-34)
-    return times.abs() * (1.5 * eps) + reach * sums
+    return abs(times) * (1.5 * eps) + reach * sums
 
 
 def _ticks(reach: float) -> int:
@@ -150,6 +152,16 @@ def too_coarse(times: Tensor, real: Tensor | None, scales: Sequence[float], fram
     return coarse
 
 
+def _is_plainly_fine(times: Tensor, real: Tensor | None, scales: Sequence[float], frames: bool) -> bool:
+    """Whether even twice the largest time, and the closest frames, would pass. Most clocks end here."""
+    marked = times if real is None else times.where(real, 0)
+    largest = 2 * torch.linalg.vector_norm(marked, math.inf).item()
+    if not largest < _EXACT_IN_FLOAT32 or any(_slack(largest, each, True) > each / 10 for each in scales):
+        return False
+    gaps, slack = marked.diff(), _slack(largest, max(scales, default=0), True)
+    return not (frames and ((gaps > 0) & (gaps < 4 * slack)).any())
+
+
 def refuse(name: str, times: Tensor, wrong: Tensor, real: Tensor | None, problem: str = COARSE) -> None:
     wrong = wrong if real is None else wrong & real
     if wrong.any():
@@ -159,10 +171,11 @@ def refuse(name: str, times: Tensor, wrong: Tensor, real: Tensor | None, problem
 
 
 def _check(times: Tensor, real: Tensor | None, name: str, scales: Sequence[float], in_order: bool) -> Tensor:
-    if times.is_floating_point():
+    single, frames = times.dtype == torch.float32 and times.numel() > 0, name == "times"
+    if times.is_floating_point() and not (single and _is_plainly_fine(times, real, scales, frames)):
         refuse(name, times, ~times.isfinite(), real, "times must be finite, except where they are masked")
-    if times.dtype == torch.float32 and times.numel():
-        refuse(name, times, too_coarse(times, real, scales, name == "times"), real)
+        if single:
+            refuse(name, times, too_coarse(times, real, scales, frames), real)
     if not in_order:
         return times.clone(memory_format=torch.contiguous_format)
     latest = times.contiguous().cummax(1).values

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from axialformer.plan.call import Plan
+from axialformer.plan.call import Clock, Plan
 from axialformer.plan.clocks import Reach, compared, context_clock
+from axialformer.plan.host import sent
 from axialformer.plan.inputs import check_context
 from axialformer.plan.patterns import Sequences
 from axialformer.plan.readings import spells_out
@@ -16,7 +17,7 @@ class Context(NamedTuple):
     features: Tensor  # (batch or 1, length, agents or 1, context_dim), finite wherever it is masked
     sound: Tensor | None  # the same but for its last axis: False where NaN has been taken out of the features
     keys: Sequences  # in time order, if a window searches them
-    clock: Tensor | None = None  # (batch or 1, length): the time at each position, for a window
+    clock: Tensor | None = None  # (batch or 1, length): each position's time, where `Plan.clock` has it
     times: Tensor | None = None  # (batch or 1, length), in the caller's order, for a rotation
     used: Tensor | None = None  # (batch, length): whether anybody may read the item
     order: Tensor | None = None  # (batch or 1, length): the item at each position, if they have been sorted
@@ -29,10 +30,10 @@ def prepared_context(plan: Plan, context_dim: int, reach: Reach | None, rotates:
         plan.inputs.context_times,
     )
     batch, _, agents = plan.x.shape[:3]
-    used = sound = None
+    used, sound = plan.context_used(), None
     if readable is not None:
         readable = readable if readable.dim() == 3 else readable.unsqueeze(2)
-        used = readable.any(2)
+        assert used is not None
         features = features.where(readable[..., None] if features.shape[2] != 1 else used[..., None, None], 0)
     restricted = plan.packing.mask is not None or reach is not None or plan.inputs.context_pairs is not None
     if restricted and torch.is_grad_enabled():
@@ -53,11 +54,14 @@ def prepared_context(plan: Plan, context_dim: int, reach: Reach | None, rotates:
         return Context(features, sound, keys)
 
     times, scales, order = _times(plan, length), [] if reach is None else reach.limits(), None
+    events = plan.clock("context_times") if length != 0 else Clock(plan.clock("times").times[:, :0], None)
     if not plan.blind and length != 0:
-        times = compared(plan.frame_times(), plan.frames_exist(), times, used, scales, plan.cache is not None)
-    clock = None if reach is None else context_clock(times, used, scales, plan.blind)
+        events = Clock(compared(*plan.clock("times"), *events, scales, plan.cache is not None), events.real)
+        times = times if plan.on_host else events.times
+    clock = None if reach is None else context_clock(*events, scales, plan.blind)
     if clock is not None and plan.cache is None and not spells_out(plan):  # a stream sorts its own
         clock, order = clock.sort(dim=1, stable=True)
+        order = sent(order, rows)
         keys = keys._replace(
             rows=keys.rows.gather(2, order[:, None].expand(batch, groups, length)), grid=None
         )

@@ -1,15 +1,28 @@
 """Who reads whom: the one description that every back end takes."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 GAP = -1
+T = TypeVar("T")
 
 
 def broadcast_strides(tensor: Tensor) -> list[int]:
     """For a kernel: 0 along each axis of size 1."""
     return [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def reaches(flags: Tensor, first: Tensor | None, end: Tensor | None) -> Tensor:
+    """Whether each range along the last axis holds a flag. With no ranges, whether that whole axis does."""
+    if first is None or end is None:
+        return flags.any(-1, keepdim=True)
+    before = F.pad(flags, (1, 0)).cumsum(-1, dtype=torch.int32)
+    first, end = (before.gather(-1, each.expand(*before.shape[:-1], -1)) for each in (first, end))
+    return end > first
 
 
 class Sequences(NamedTuple):
@@ -22,6 +35,8 @@ class Sequences(NamedTuple):
             ``rows``. Every position that is no gap then holds its own row of that grid.
         interleaved: The grid is stored as ``(batch, length, group)``.
         shared: Whether a row may stand in several sequences.
+        complete: Every row of the matrix stands in one sequence.
+        in_order: They are complete, and list the rows in turn.
     """
 
     rows: Tensor
@@ -29,10 +44,30 @@ class Sequences(NamedTuple):
     grid: tuple[int, int, int] | None = None
     interleaved: bool = False
     shared: bool = False
+    complete: bool = False
+    in_order: bool = False
 
     def without(self, kept: Tensor | None) -> "Sequences":
         """Make gaps where ``kept``, which broadcasts to ``rows``, is False."""
-        return self if kept is None else self._replace(rows=self.rows.where(kept, GAP), gaps=True)
+        if kept is None:
+            return self
+        return self._replace(rows=self.rows.where(kept, GAP), gaps=True, complete=False, in_order=False)
+
+
+class Notes(NamedTuple):
+    """What the host knows of a pattern, so that nobody need wait to find out. A back end may ignore it.
+
+    Attributes:
+        causal: Gaps aside, each query's window is its own position and all before it.
+        all_read: Every head of every query that is no gap has something to read.
+        spans: ``(2, batch or 1, frames)`` on the host: ``first`` and ``end`` for each frame's queries.
+        memo: What back ends have made of the pattern, for the next layer.
+    """
+
+    causal: bool = False
+    all_read: bool = False
+    spans: Tensor | None = None
+    memo: dict[Hashable, Any] | None = None
 
 
 class Pattern(NamedTuple):
@@ -54,6 +89,16 @@ class Pattern(NamedTuple):
     first: Tensor | None = None
     end: Tensor | None = None
     bias: Tensor | None = None
+    notes: Notes = Notes()
+
+    def once(self, key: Hashable, compute: Callable[..., T], *arguments: object) -> T:
+        """Call ``compute(*arguments)``, unless an earlier layer has left its result."""
+        memo = self.notes.memo
+        if memo is None:
+            return compute(*arguments)
+        if key not in memo:
+            memo[key] = compute(*arguments)
+        return memo[key]
 
 
 class Links(NamedTuple):

@@ -75,4 +75,9 @@ class Packing(NamedTuple):
         rows = along(axis, self.rows)
         batch, groups, length = rows.shape
         grid = (batch, groups, length) if self.slots is None else None
-        return Sequences(rows, self.mask is not None, grid, axis == "time")
+        complete, gaps, over_time = (
+            self.mask is None or self.slots is not None,
+            self.mask is not None,
+            axis == "time",
+        )
+        return Sequences(rows, gaps, grid, over_time, complete=complete, in_order=complete and not over_time)

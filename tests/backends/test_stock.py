@@ -179,7 +179,7 @@ def test_the_reference_takes_vmap_and_second_derivatives(layout):
 def test_the_meta_device_gives_shapes(backend, keys):
     *tensors, pattern = case(5, keys, 0.7, window=3, bias=(1, 1, 1, 5, keys))
     tables = (each._replace(rows=each.rows.to("meta")) for each in pattern[:2])
-    pattern = Pattern(*tables, *(each.to("meta") for each in pattern[2:]))
+    pattern = Pattern(*tables, *(each.to("meta") for each in pattern[2:5]))
     tensors = [each.to("meta").requires_grad_() for each in tensors]
     output = backend.attend(*tensors, pattern, Dropout(0.1, torch.tensor(0, device="meta")))
     assert torch.autograd.grad(output.sum(), tensors)[0].shape == output.shape == tensors[0].shape

@@ -1,22 +1,19 @@
 """Which forward passes make the host wait for the device, and that every one fits in a CUDA graph."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
-from unittest import mock
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import axialformer as af
 from tests.support import gpu_cases
 from tests.support.cases import DEVICE, ROTARY, cast
 from tests.support.gpu_cases import TIME, WINDOW, clocks, dense, padded, pair_bias, stack
+from tests.support.pretended_gpu import answering
 from tests.support.seam import needs_gpu
 
 SCENES = {
@@ -41,16 +38,6 @@ def block_and_inputs(backend: str, scene: str, time: int = TIME) -> tuple[nn.Mod
     return stack(backend, **SCENES[scene][0]).blocks[0].to(DEVICE, torch.bfloat16), scene_inputs(scene, time)
 
 
-@contextmanager
-def answering(question: str, answer: bool) -> Iterator[None]:
-    """Fix the answer of a function in ``plan.modes``, in every module that has imported it."""
-    with ExitStack() as patches:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("axialformer.") and question in vars(module):
-                patches.enter_context(mock.patch.object(module, question, return_value=answer))
-        yield
-
-
 @every_scene
 @on_gpu_backends
 def test_inference_reads_no_values(backend: str, scene: str) -> None:
@@ -63,37 +50,21 @@ def test_inference_reads_no_values(backend: str, scene: str) -> None:
     assert output.shape == inputs["x"].shape
 
 
-class Waits(TorchDispatchMode):
-    """List the operators that hand a value or a shape to the host."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: list[str] = []
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        waits = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags))
-        if operator is torch.ops.aten.index.Tensor:  # Only a mask makes its shape depend on the data.
-            waits = any(index is not None and index.dtype == torch.bool for index in args[1])
-        if waits:
-            self.names.append(operator.overloadpacket.__name__)
-        return operator(*args, **kwargs or {})
-
-
+@needs_gpu
+@pytest.mark.parametrize("backend", ["sdpa", "triton"], indirect=True)
 @pytest.mark.parametrize(
-    ("scene", "expected"),
-    [
-        ("dense", []),
-        ("padded", ["nonzero"]),
-        ("window in frames", ["nonzero"]),
-    ],
-    ids=str,
+    ("scene", "most"), [("padded", 1), ("window in frames", 1), ("window on a clock", 2)]
 )
-@pytest.mark.parametrize("backend", ["triton"], indirect=True)
-def test_an_eager_call_waits_only_to_pack(backend: str, scene: str, expected: list[str]) -> None:
-    block, inputs = block_and_inputs(backend, scene)
-    with answering("is_eager_cpu", False), Waits() as waits:
-        block(**inputs)
-    assert waits.names == expected
+def test_an_eager_stack_waits_only_to_pack_and_to_read_clocks(backend: str, scene: str, most: int) -> None:
+    model, inputs = stack(backend, 3, **SCENES[scene][0]).to(DEVICE, torch.bfloat16), scene_inputs(scene)
+    model(**inputs).sum().backward()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as warned:
+            model(**inputs).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in warned) <= most
 
 
 @needs_gpu

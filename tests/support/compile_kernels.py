@@ -31,6 +31,8 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, 
 class Case(NamedTuple):
     """``features`` holds letters: g for gaps, s for shared keys, w for a window and d for dropout.
 
+    Rotary time is r on the queries, and R on one projection of all three roles.
+
     A bias is b in the queries' dtype, f in float32 and x in float64.
     """
 
@@ -124,7 +126,10 @@ def attend_to_all(case: Case, dropout: Dropout | None) -> torch.Tensor:
         if letter in case.features:
             bias = torch.empty(batch, 1, heads, case.queries, case.keys, dtype=kind, requires_grad=True)
             pattern = pattern._replace(bias=bias)
-    return attend(query, key, key, pattern, dropout)
+    turns = torch.empty(batch, case.queries, case.head_dim) if "r" in case.features.lower() else None
+    if "R" in case.features:
+        return attend(torch.stack([query] * 3, 2), None, None, pattern, dropout, turns)
+    return attend(query, key, key, pattern, dropout, turns)
 
 
 def compile_launch(capability: int, kernel: Any, grid: tuple, tiles: Tiles, *arguments: object) -> Any:
@@ -161,10 +166,12 @@ def sweep() -> Iterator[Case]:
     for dtype, features, head_dims in rounds:
         for head_dim, (queries, keys) in itertools.product(head_dims, lengths):
             yield Case(dtype, head_dim, queries, keys, features)
-    # With no gaps the loop is pipelined, which takes more registers.
     for head_dim in (32, 64, 128):
-        for features in ("w", "d", "f", "wdx"):
+        for features in ("w", "d", "f", "wdx", "g", "R", "gwR", "gwdR"):
             yield Case("bf16", head_dim, 300, 300, features)
+        yield Case("bf16", head_dim, 6900, 30, "gwr")
+    yield Case("fp16", 16, 23, 23, "gR")
+    yield Case("fp16", 18, 300, 300, "gwR")
     # Float32 may spill, so it needs only its largest tiles, for their shared memory.
     for head_dim in (32, 64, 128):
         yield Case("tf32", head_dim, 300, 300)
@@ -184,7 +191,8 @@ PAIR_CASES = [
 QUICK = [
     (90, Case("bf16", 32, 300, 300, "gs")),
     (80, Case("fp16", 24, 23, 23, "gwdf")),
-    (80, Case("fp16", 128, 6900, 30, "w")),
+    (90, Case("bf16", 32, 300, 300, "gwR")),
+    (80, Case("fp16", 128, 6900, 30, "wr")),
     (90, Case("tf32", 17, 1, 1500, "wb")),
     (90, PAIR_CASES[0]),
 ]
@@ -201,7 +209,7 @@ def faults(case: Case | PairCase, capability: int, name: str, tiles: Tiles, used
     if width % 8 == 0 and elements_a_thread >= 8 and not used.wide:
         found.append("NO WIDE LOADS")
     walks = isinstance(case, Case) and name not in ("bias_grad_kernel", "shared_grad_kernel")
-    if walks and case.head_dim % 8 == 0 and "g" not in case.features and not used.pipelined:
+    if walks and case.head_dim % 8 == 0 and not used.pipelined:
         found.append("NOT PIPELINED")
     return found
 

@@ -18,6 +18,8 @@ from axialformer.backends import xformers as adapter
 @torch.autocast("cpu", enabled=False)
 def _maths(query, key, value, bias, keep):
     logits = torch.einsum("bqhd,bkhd->bhqk", query.float(), key.float()) * query.shape[-1] ** -0.5
+    if not (bias is None or isinstance(bias, torch.Tensor)):
+        bias = bias.materialize(logits.shape, device=logits.device)
     weights = (logits if bias is None else logits + bias).softmax(-1) * keep  # NaN on an empty row
     return torch.einsum("bhqk,bkhd->bqhd", weights, value.float()).to(query.dtype), logits.logsumexp(-1)
 
@@ -40,7 +42,9 @@ def _operators():
         @classmethod
         def apply(cls, inp, needs_gradient):
             batch, queries, heads, _ = inp.query.shape
-            keep = torch.nn.functional.dropout(torch.ones(batch, heads, queries, inp.key.shape[1]), inp.p)
+            keep = torch.nn.functional.dropout(
+                torch.ones(batch, heads, queries, inp.key.shape[1], device=inp.query.device), inp.p
+            )
             out, lse = _maths(inp.query, inp.key, inp.value, inp.attn_bias, keep)
             return out, common.Context(out=out, lse=lse, rng_state=keep) if needs_gradient else None
 
@@ -50,7 +54,7 @@ def _operators():
         @classmethod
         def apply(cls, ctx, inp, grad):
             bias = inp.attn_bias
-            learned = bias is not None and bias.requires_grad
+            learned = isinstance(bias, torch.Tensor) and bias.requires_grad
             with torch.enable_grad():
                 leaves = [
                     each.detach().requires_grad_()
@@ -60,7 +64,9 @@ def _operators():
             return common.Gradients(*torch.autograd.grad(out, leaves, grad))
 
     attend = functools.partial(ops.memory_efficient_attention, op=(Forward, Backward))
-    return types.SimpleNamespace(memory_efficient_attention=attend)
+    return types.SimpleNamespace(
+        memory_efficient_attention=attend, LowerTriangularMask=ops.LowerTriangularMask
+    )
 
 
 @contextmanager

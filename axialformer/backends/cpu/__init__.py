@@ -34,7 +34,7 @@ def refusals(query: Tensor) -> list[str]:
 
 def fields(pattern: Pattern) -> dict[str, Any]:
     """A pattern as arguments of a ``Call``."""
-    queries, keys, first, end, bias = pattern
+    queries, keys, first, end, bias, _ = pattern
     return {
         "query_rows": queries.rows,
         "key_rows": keys.rows,

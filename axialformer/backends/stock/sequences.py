@@ -4,22 +4,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from axialformer.plan.modes import is_eager
 from axialformer.plan.patterns import GAP, Pattern, Sequences
 
 
 def arrange(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> list[Tensor]:
-    """Gaps hold 0, except among the keys and values of a grid. Shared axes may have size 1."""
+    """A gap holds 0 or a row of its own sequence, except among a grid's keys and values.
+
+    A sequence that is all gaps may hold anything, if nothing is recorded. Shared axes may have size 1.
+    """
     queries, keys = pattern[:2]
-    [query] = _arranged([query], queries)
-    return [_cleared(query, queries) if queries.grid else query, *_arranged([key, value], keys)]
+    [query] = _arranged([query], queries, pattern)
+    return [_cleared(query, queries) if queries.grid else query, *_arranged([key, value], keys, pattern)]
 
 
 def _cleared(tensor: Tensor, sequences: Sequences) -> Tensor:
     return tensor.masked_fill((sequences.rows == GAP)[..., None, None], 0) if sequences.gaps else tensor
 
 
-def _arranged(matrices: list[Tensor], sequences: Sequences) -> list[Tensor]:
-    rows = sequences.rows
+def _arranged(matrices: list[Tensor], sequences: Sequences, pattern: Pattern) -> list[Tensor]:
+    rows, count = sequences.rows, matrices[0].shape[0]
     if sequences.grid:
         batch, groups, length = sequences.grid
         if sequences.interleaved:
@@ -27,20 +31,29 @@ def _arranged(matrices: list[Tensor], sequences: Sequences) -> list[Tensor]:
         else:
             views = [torch.unflatten(each, 0, sequences.grid) for each in matrices]
         return [each.expand(-1, -1, rows.shape[2], -1, -1) for each in views] if sequences.shared else views
-    if sequences.shared or not matrices[0].requires_grad:
-        rows = rows[:, :1] if sequences.shared and rows.stride(1) == 0 else rows
+    rows = rows[:, :1] if sequences.shared and rows.stride(1) == 0 else rows
+    if not torch.is_grad_enabled() and is_eager(rows) and count and rows.numel():
+        filled = pattern.once(("filled", sequences is pattern.queries), _filled, rows, sequences.gaps)
+        flat = [each.index_select(0, filled) for each in matrices]
+    elif sequences.shared or not matrices[0].requires_grad:
         flat = [F.pad(each, (0, 0, 0, 0, 1, 0)).index_select(0, rows.flatten() - GAP) for each in matrices]
     else:  # a gather's gradient would add every gap into one row
-        places, size = _places(rows, matrices[0].shape[0]), (rows.numel() + 1, *matrices[0].shape[1:])
-        flat = [each.new_zeros(size).index_put((places,), each)[:-1] for each in matrices]
+        places = pattern.once(("places", sequences is pattern.queries), _places, rows, count)
+        size = (rows.numel() + 1, *matrices[0].shape[1:])
+        flat = [each.new_zeros(size).index_put_((places,), each)[:-1] for each in matrices]
     return [torch.unflatten(each, 0, rows.shape) for each in flat]
 
 
-def restore(mixed: Tensor, queries: Sequences, count: int) -> Tensor:
+def _filled(rows: Tensor, gaps: bool) -> Tensor:
+    return (rows.where(rows != GAP, rows.amax(2, keepdim=True).clamp(min=0)) if gaps else rows).flatten()
+
+
+def restore(mixed: Tensor, pattern: Pattern, count: int) -> Tensor:
+    queries = pattern.queries
     if queries.grid:
         mixed = _cleared(mixed, queries)
         return (mixed.transpose(1, 2) if queries.interleaved else mixed).flatten(0, 2)
-    return mixed.flatten(0, 2).index_select(0, _places(queries.rows, count))
+    return mixed.flatten(0, 2).index_select(0, pattern.once(("places", True), _places, queries.rows, count))
 
 
 def _places(rows: Tensor, count: int) -> Tensor:
@@ -50,8 +63,8 @@ def _places(rows: Tensor, count: int) -> Tensor:
 
 
 def trim(pattern: Pattern) -> Pattern:
-    """Drop empty sequences, close the gaps in the rest and cut them to the longest. The host waits once."""
-    queries, keys, first, end, bias = pattern
+    """Drop empty sequences, close the gaps in the rest and cut them to the longest. It reads the tables."""
+    queries, keys, first, end, bias, notes = pattern
     keys_move = not (keys.grid or keys.shared)
     # A bias would be copied for each sequence, and windows on keys that stay put would drift apart.
     if queries.grid or bias is not None or (first is not None and not keys_move):
@@ -69,8 +82,10 @@ def trim(pattern: Pattern) -> Pattern:
 
     if first is not None and end is not None:
         first, end = (
-            closed(before.gather(2, each.expand_as(asking)), asking, most_queries) for each in (first, end)
+            closed(before.gather(2, each.expand_as(asking)), asking, most_queries).clamp(min=0)
+            for each in (first, end)
         )
     if keys_move:
         keys = Sequences(closed(keys.rows, held, most_keys), gaps=True)
-    return Pattern(Sequences(closed(queries.rows, asking, most_queries), gaps=True), keys, first, end)
+    queries = Sequences(closed(queries.rows, asking, most_queries), gaps=True)
+    return Pattern(queries, keys, first, end, None, notes._replace(memo=None if notes.memo is None else {}))

@@ -20,6 +20,9 @@ from axialformer.plan.modes import is_blind
 Tile = tuple[slice, slice, slice]  # clips, queries, keys
 
 SHORT_KEYS = 64  # this many weights for each query take about the room of the query, key and value
+_SHORT_ON_A_GPU = (
+    512  # where tiles cost launches, and a mask that the heads share takes less than a block saves
+)
 _FEWEST_QUERIES = 32
 _TILE_LOGITS = 2**22
 _TILE_OVERHEAD = 2**17  # logits that cost as much as starting a tile
@@ -31,31 +34,42 @@ def is_needed(query: Tensor, key: Tensor, masks: Masks, seeded: bool) -> bool:
     """Whether one call would hold too much, or draw dropout in a way that cannot be traced."""
     if (masks.first is None and masks.bias is None and not seeded) or is_blind(query):
         return False
+    short = SHORT_KEYS if query.is_cpu or masks.bias is not None else _SHORT_ON_A_GPU
     if torch.compiler.is_compiling():
         from torch.fx.experimental.symbolic_shapes import statically_known_true as known  # adds no guard
 
-        return seeded or not (known(key.shape[2] <= SHORT_KEYS) or known(query.shape[2] == 1))
-    return key.shape[2] > SHORT_KEYS and query.shape[2] > 1
+        return seeded or not (known(key.shape[2] <= short) or known(query.shape[2] == 1))
+    return key.shape[2] > short and query.shape[2] > 1
 
 
 def attend(
-    name: str, query: Tensor, key: Tensor, value: Tensor, masks: Masks, dropout: Dropout | None
+    name: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: Masks,
+    dropout: Dropout | None,
+    spans: Tensor | None,
 ) -> Tensor:
+    """With ``spans``, as in a pattern's notes, planning the tiles does not wait for the device."""
     recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or query.is_meta
     rate, seed = dropout or (0.0, None)
-    return (_forward_op if recorded else _forward)(name, rate, seed, query, key, value, *masks)
+    return (_forward_op if recorded else _forward)(name, rate, seed, query, key, value, *masks, spans)
 
 
-def _tiles(query: Tensor, keys: int, masks: Masks) -> list[Tile]:
+def _tiles(query: Tensor, keys: int, masks: Masks, spans: Tensor | None) -> list[Tile]:
     batch, groups, queries, heads, _ = query.shape
     rows = batch * groups * heads / (1 if query.is_cpu else _ACCELERATOR_SCALE)
     first, end = masks.first, masks.end
     if first is None or end is None:
         size = _even(queries, _TILE_LOGITS / (rows * keys))
         return [(_ALL, slice(start, start + size), slice(0, keys)) for start in range(0, queries, size)]
-    if masks.asking is not None:
-        first, end = first.where(masks.asking, keys), end.where(masks.asking, 0)
-    first, end = torch.stack(torch.broadcast_tensors(first.amin(1), end.amax(1))).flatten(2).cpu()
+    if spans is not None:
+        first, end = spans.repeat_interleave(queries // spans.shape[2], 2)
+    else:
+        if masks.asking is not None:
+            first, end = first.where(masks.asking, keys), end.where(masks.asking, 0)
+        first, end = torch.stack(torch.broadcast_tensors(first.amin(1), end.amax(1))).flatten(2).cpu()
     # A taller tile starts less often, but wastes a triangle of keys as the window slides.
     width, slide = max(1, int((end - first).amax())), max(1, int(end.amax() - first.amin())) / queries
     size = _even(queries, min(math.sqrt(_TILE_OVERHEAD / (rows * slide)), _TILE_LOGITS / (rows * width)))
@@ -95,11 +109,11 @@ def _jobs(
     name: str, rate: float, seed: Tensor | None, *tensors: Any
 ) -> Iterator[tuple[Tile, list[Any], Callable[..., Tensor]]]:
     """Each tile, its query, key, value and bias, and its result as a function of those."""
-    query, key, _, *masks = tensors
+    query, key, _, *masks, spans = tensors
     # Stock kernels draw from a global generator, which backward could not rewind under other threads.
     dropout = None if seed is None else Dropout(rate, seed)
     generator = None if seed is None else torch.Generator(query.device).manual_seed(int(seed))
-    for tile in _tiles(query, key.shape[2], Masks(*masks)):
+    for tile in _tiles(query, key.shape[2], Masks(*masks), spans):
         inputs = _cut(tensors, tile)
         own = Masks(*inputs[3:])
         if own.first is not None and own.end is not None:
@@ -139,7 +153,9 @@ def _backward(
 
 def _operator(name: str, function: Callable[..., Any], leading: str, returns: str) -> Any:
     masks = ", ".join(f"Tensor? {field}" for field in Masks._fields)
-    shared = f"str name, float rate, Tensor? seed, Tensor query, Tensor key, Tensor value, {masks}"
+    shared = (
+        f"str name, float rate, Tensor? seed, Tensor query, Tensor key, Tensor value, {masks}, Tensor? spans"
+    )
     schema, tags = f"({leading}{shared}) -> {returns}", (torch.Tag.cudagraph_unsafe,)
     return torch.library.custom_op(
         f"axialformer::{name}", function, mutates_args=(), schema=schema, tags=tags

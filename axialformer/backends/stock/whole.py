@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from axialformer.backends.stock.masks import Masks
+from axialformer.backends.stock.masks import Masks, Term
 from axialformer.dropout import Dropout, drop, drop_with
-from axialformer.plan.modes import is_eager_cpu, is_exporting
+from axialformer.plan.modes import is_eager, is_exporting
+from axialformer.plan.patterns import Pattern
 
-# Takes (batch, heads, length, head_dim) queries, keys and values, a 4-D mask or None, and a dropout rate.
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float], Tensor]
+# Takes (batch, heads, length, head_dim) queries, keys and values, a 4-D mask or None, a dropout `rate`,
+# and whether attention is `causal`, which it is only with no mask.
+Kernel = Callable[..., Tensor]
 
 KERNELS: dict[str, Kernel] = {}  # by name, since an operator cannot take a function
 LAUNCH_LIMIT = 65_535  # of a CUDA grid's second and third axes
@@ -26,35 +29,41 @@ def attend_whole(
     masks: Masks,
     dropout: Dropout | None,
     generator: torch.Generator | None = None,
+    *,
+    causal: bool = False,
+    pattern: Pattern | None = None,
 ) -> Tensor:
-    """With no kernel named, use plain products, whose dropout draws from ``generator`` or else the seed."""
+    """With no kernel named, use plain products, whose dropout draws from ``generator`` or else the seed.
+
+    If the masks are a whole ``pattern``'s, it keeps their term for the next layer.
+    """
     # On a CPU, half precision slows backward threefold.
     if query.itemsize < 4 and (name is None or (query.is_cpu and query.requires_grad)):
         with without_autocast(query):
-            wide = attend_whole(name, query.float(), key.float(), value.float(), masks, dropout, generator)
-        return wide.to(query.dtype)
-    # Always additive and in the queries' dtype: cuDNN mishandles boolean and float32 masks.
-    mask, empty, tainted = masks.additive(key), None, None
-    if mask is not None:
-        mask = mask.expand(-1, -1, -1, -1, key.shape[2])
-        if masks.spoiled is not None:
-            tainted = ((mask != -math.inf) & masks.spoiled).any(-1, keepdim=True)
-        if is_exporting():  # ONNX Runtime's maximum passes over NaN
-            empty = (mask == -math.inf).all(-1, keepdim=True)
-        else:
-            empty = mask.detach().amax(-1, keepdim=True) == -math.inf
-        if is_eager_cpu(mask) and not empty.any():
-            mask, empty = mask.contiguous(), None
-        else:  # kernels disagree on a row with nothing to read, and some give NaN
-            mask = mask.masked_fill(empty, 0).contiguous()
-        if mask.requires_grad and not query.requires_grad:  # or kernels save too little for backward
-            query = query + mask[..., :0].sum()
+            inputs = query.float(), key.float(), value.float()
+            return attend_whole(name, *inputs, masks, dropout, generator, pattern=pattern).to(query.dtype)
+    if pattern is None:
+        term = Term.of(masks, key)
+    else:  # at a gap, even NaN does no harm until backward
+        harmless = masks.asking is None or (is_eager(query) and not torch.is_grad_enabled())
+        guards = not (pattern.notes.all_read and harmless)
+        term = pattern.once(("term", key.dtype, guards), Term.of, masks, key, guards)
+    mask, empty = term or (None, None)
+    if mask is not None and mask.requires_grad and not query.requires_grad:
+        query = query + mask[..., :0].sum()  # or kernels save too little for backward
     if name is None:
         result = _in_products(query, key, value, mask, dropout, generator)
     else:
-        result = _folded(KERNELS[name], query, key, value, mask, dropout.rate if dropout else 0.0)
-    result = result if empty is None else result.masked_fill(empty.transpose(2, 3), 0)
-    return result if tainted is None else result.masked_fill(tainted.transpose(2, 3), math.nan)
+        rate = dropout.rate if dropout else 0.0
+        result = _folded(partial(KERNELS[name], rate=rate, causal=causal), query, key, value, mask)
+    if mask is not None and masks.spoiled is not None:
+        tainted = ((mask != -math.inf) & masks.spoiled).any(-1, keepdim=True)
+        result = torch.where(tainted.transpose(2, 3), math.nan, result)
+    if empty is None or (
+        pattern is not None and pattern.notes.all_read
+    ):  # the rest are gaps, and are dropped
+        return result
+    return torch.where(empty.transpose(2, 3), 0, result)
 
 
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
@@ -79,16 +88,14 @@ def _in_products(
         return torch.einsum("bghqk,bgkhd->bgqhd", weights, value)
 
 
-def _folded(
-    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float
-) -> Tensor:
+def _folded(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """Fold the group into the queries, the batch or the heads, whichever is a view."""
     batch, groups, length, heads, _ = query.shape
     shared = key.shape[1] == 1 and groups != 1
     interleaved = query.stride(1) < query.stride(2) if shared else key.stride(1) < key.stride(2)
     if shared and (mask is None or mask.shape[1] == mask.shape[3] == 1):
         joined = (query.transpose(1, 2) if interleaved else query).flatten(1, 2).unsqueeze(1)
-        result = _folded(kernel, joined, key, value, mask, rate).squeeze(1)
+        result = _folded(kernel, joined, key, value, mask).squeeze(1)
         result = torch.unflatten(result, 1, (length, groups) if interleaved else (groups, length))
         return result.transpose(1, 2) if interleaved else result
     if shared or key.shape[0] != batch:
@@ -98,27 +105,27 @@ def _folded(
             alike = mask.shape[0] == mask.shape[1] == 1
             mask = (mask if alike else mask.expand(batch, groups, -1, -1, -1)).flatten(0, 1)
         inputs = [each.flatten(0, 1).transpose(1, 2) for each in (query, key, value)]
-        return torch.unflatten(_launched(kernel, inputs, mask, rate).transpose(1, 2), 0, (batch, groups))
+        return torch.unflatten(_launched(kernel, inputs, mask).transpose(1, 2), 0, (batch, groups))
     if mask is not None:
         alike = mask.shape[1] == mask.shape[2] == 1
         mask = (mask if alike else mask.expand(-1, groups, heads, -1, -1)).flatten(1, 2)
     inputs = [each.transpose(2, 3).flatten(1, 2) for each in (query, key, value)]
-    return torch.unflatten(_launched(kernel, inputs, mask, rate), 1, (groups, heads)).transpose(2, 3)
+    return torch.unflatten(_launched(kernel, inputs, mask), 1, (groups, heads)).transpose(2, 3)
 
 
-def _launched(kernel: Kernel, inputs: list[Tensor], mask: Tensor | None, rate: float) -> Tensor:
+def _launched(kernel: Kernel, inputs: list[Tensor], mask: Tensor | None) -> Tensor:
     for dim in (0, 1) if has_launch_limit(inputs[0]) else ():
         if inputs[0].shape[dim] > LAUNCH_LIMIT:
             parts = [list(part) for part in zip(*(t.split(LAUNCH_LIMIT, dim) for t in inputs), strict=True)]
             masks = (
                 [mask] * len(parts) if mask is None or mask.shape[dim] == 1 else mask.split(LAUNCH_LIMIT, dim)
             )
-            return torch.cat([_launched(kernel, *part, rate) for part in zip(parts, masks, strict=True)], dim)
+            return torch.cat([_launched(kernel, *part) for part in zip(parts, masks, strict=True)], dim)
     # Fused kernels need a last stride of 1, and one misreads its mask if heads have a stride of 0.
     query, key, value = (
         each if each.stride(3) == 1 and each.stride(1) else each.contiguous() for each in inputs
     )
-    return kernel(query, key, value, mask, rate)
+    return kernel(query, key, value, mask)
 
 
 def has_launch_limit(query: Tensor) -> bool:

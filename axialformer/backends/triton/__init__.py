@@ -37,13 +37,17 @@ def _device_refusals(device: torch.device) -> list[str]:
     )
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, dropout: Dropout | None) -> Tensor:
-    from axialformer.backends.triton.ops import attention
+def attend(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    pattern: Pattern,
+    dropout: Dropout | None,
+    turns: Tensor | None = None,
+) -> Tensor:
+    import axialformer.backends.triton.ops as ops
 
-    queries, keys, first, end, bias = pattern
-    rate, seed = (0.0, None) if dropout is None else dropout
-    tensors = query, key, value, bias, queries.rows, keys.rows, first, end, seed
-    return attention(*tensors, rate, queries.gaps, keys.gaps, keys.shared)[0]
+    return ops.attend(query, key, value, pattern, dropout, turns)
 
 
 def attend_pairs(

@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from axialformer.backends.triton.job import Job, own_tile
-from axialformer.backends.triton.masks import Own, Walked, allowed_pairs, load_own, load_walked, tile_range
+from axialformer.backends.triton.masks import (
+    Own,
+    Walked,
+    allowed_pairs,
+    load_own,
+    load_walked,
+    tile_range,
+    walk,
+)
 from axialformer.backends.triton.scores import (
     Statistics,
     dropout_factors,
@@ -15,6 +23,7 @@ from axialformer.backends.triton.scores import (
     matmul,
     store_statistic,
 )
+from axialformer.backends.triton.turning import load_keys, load_queries, turned
 from axialformer.backends.triton.views import (
     Site,
     Sizes,
@@ -67,7 +76,7 @@ def _logit_grad(
     statistics: Statistics,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the gradient of a ``(queries, keys)`` tile of logits, and the keys that it loaded."""
-    key = load_vectors(job.key, site.head, keys.rows, keys.present)
+    key = load_keys(job, site, keys)
     value = load_vectors(job.value, site.head, keys.rows, keys.present)
     allowed = allowed_pairs(job.tables, own, keys)
     bias = load_bias(job.scoring, site, own.positions[:, None], keys.positions[None, :], allowed)
@@ -80,18 +89,17 @@ def _logit_grad(
 
 @triton.jit
 def _query_sum(job: Job, site: Site, own: Own, baseline: tl.tensor, careful: tl.constexpr) -> tl.tensor:
-    query = load_vectors(job.query, site.head, own.rows, own.present)
+    query = load_queries(job, site, own)
     output_grad = load_vectors(job.output_grad, site.head, own.rows, own.present)
     statistics = _load_statistics(job, site, own.positions[:, None], baseline[:, None])
     query_sum = tl.full(query.shape, 0, tl.float32)
-    start, stop = tile_range(own, job.walked_tile)
+    start, stop = walk(job.tables, site, own, job.walked_tile, site.key_count)
     for step in range(start, stop):
-        keys, any_present = load_walked(job.tables, site, step, job.walked_tile, site.key_count)
-        if any_present:
-            logit_grad, key = _logit_grad(job, site, own, keys, query, output_grad, statistics)
-            if careful:
-                key = tl.where(is_finite(key), key, tl.zeros_like(key))
-            query_sum = matmul(logit_grad, key, job.scoring, query_sum)
+        keys = load_walked(job.tables, site, step, job.walked_tile, site.key_count)
+        logit_grad, key = _logit_grad(job, site, own, keys, query, output_grad, statistics)
+        if careful:
+            key = tl.where(is_finite(key), key, tl.zeros_like(key))
+        query_sum = matmul(logit_grad, key, job.scoring, query_sum)
     return query_sum
 
 
@@ -107,6 +115,7 @@ def query_grad_kernel(job: Job, output: Vectors, query_grad: Vectors) -> None:
     query_sum = _query_sum(job, site, own, baseline, careful=False)
     if job.scoring.guarded and tl.min(is_finite(query_sum).to(tl.int32)) == 0:
         query_sum = _query_sum(job, site, own, baseline, careful=True)
+    query_sum = turned(job, job.query_turns, site, own, query_sum, -1)
     store_vectors(query_grad, site.head, own.rows, own.present, query_sum * job.scoring.scale)
 
 
@@ -128,28 +137,28 @@ def _partial(index: tl.tensor) -> tl.tensor:
 def key_value_grad_kernel(job: Job, slots: View, key_grad: Vectors, value_grad: Vectors) -> None:
     """A tile of keys walks its share of the queries that read it. ``slots`` has the rows that it writes."""
     site, tile, own = own_tile(job, are_keys=True)
-    key = load_vectors(job.key, site.head, own.rows, own.present)
+    key = load_keys(job, site, own)
     value = load_vectors(job.value, site.head, own.rows, own.present)
 
     key_sum = tl.full(key.shape, 0, tl.float32)
     value_sum = tl.full(value.shape, 0, tl.float32)
-    start, stop = tile_range(own, job.walked_tile)
+    start, stop = walk(job.tables, site, own, job.walked_tile, site.query_count)
     start, stop = _share(start, stop)
     for step in range(start, stop):
-        queries, any_present = load_walked(job.tables, site, step, job.walked_tile, site.query_count)
-        if any_present:
-            query = load_vectors(job.query, site.head, queries.rows, queries.present)
-            output_grad = load_vectors(job.output_grad, site.head, queries.rows, queries.present)
-            statistics = _load_statistics(job, site, queries.positions[None, :])
-            allowed = allowed_pairs(job.tables, own, queries)
-            bias = load_bias(job.scoring, site, queries.positions[None, :], own.positions[:, None], allowed)
-            logits = masked_logits(key, query, bias, statistics.shift, job.scoring)
-            factors = dropout_factors(job.scoring.dropout, site, queries.positions, tile, job.own_tile, True)
-            weight_grad = matmul(value, tl.trans(output_grad), job.scoring)
-            weights, logit_grad = _softmax_backward(job, logits, factors, weight_grad, statistics)
-            value_sum = matmul(weights, output_grad, job.scoring, value_sum)
-            key_sum = matmul(logit_grad, query, job.scoring, key_sum)
+        queries = load_walked(job.tables, site, step, job.walked_tile, site.query_count)
+        query = load_queries(job, site, queries)
+        output_grad = load_vectors(job.output_grad, site.head, queries.rows, queries.present)
+        statistics = _load_statistics(job, site, queries.positions[None, :])
+        allowed = allowed_pairs(job.tables, own, queries)
+        bias = load_bias(job.scoring, site, queries.positions[None, :], own.positions[:, None], allowed)
+        logits = masked_logits(key, query, bias, statistics.shift, job.scoring)
+        factors = dropout_factors(job.scoring.dropout, site, queries.positions, tile, job.own_tile, True)
+        weight_grad = matmul(value, tl.trans(output_grad), job.scoring)
+        weights, logit_grad = _softmax_backward(job, logits, factors, weight_grad, statistics)
+        value_sum = matmul(weights, output_grad, job.scoring, value_sum)
+        key_sum = matmul(logit_grad, query, job.scoring, key_sum)
     rows = _partial(tl.load(pointers(slots, site, own.positions), own.present, 0))
+    key_sum = turned(job, job.key_turns, site, own, key_sum, -1)
     store_vectors(key_grad, site.head, rows, own.present, key_sum * job.scoring.scale)
     store_vectors(value_grad, site.head, rows, own.present, value_sum)
 
@@ -191,10 +200,10 @@ def bias_grad_kernel(job: Job, bias_grad: View, copies: Sizes, copy_count: int) 
         )
         queries = (query_tile + step % (copies.tiles >> 2)) * job.own_tile + tl.arange(0, job.own_tile)
         own = load_own(job.tables, site, queries, site.query_count, site.key_count)
-        keys, any_present = load_walked(job.tables, site, key_tile, job.walked_tile, site.key_count)
+        keys = load_walked(job.tables, site, key_tile, job.walked_tile, site.key_count)
         first_tile, end_tile = tile_range(own, job.walked_tile)
-        if any_present & (first_tile <= key_tile) & (key_tile < end_tile):
-            query = load_vectors(job.query, site.head, own.rows, own.present)
+        if (tl.max(keys.present.to(tl.int32)) > 0) & (first_tile <= key_tile) & (key_tile < end_tile):
+            query = load_queries(job, site, own)
             output_grad = load_vectors(job.output_grad, site.head, own.rows, own.present)
             statistics = _load_statistics(job, site, queries[:, None])
             bias_sum += _logit_grad(job, site, own, keys, query, output_grad, statistics)[0]

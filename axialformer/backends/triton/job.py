@@ -20,6 +20,9 @@ class Job(NamedTuple):
     key: Vectors
     value: Vectors
     output_grad: Vectors | None
+    query_turns: Vectors | None
+    key_turns: Vectors | None
+    frame_size: int  # the positions that share a frame's turns, disguised
     saved: Statistics
     tables: Tables
     scoring: Scoring

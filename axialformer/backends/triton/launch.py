@@ -19,6 +19,7 @@ from axialformer.backends.triton.backward import (
 from axialformer.backends.triton.forward import forward_kernel
 from axialformer.backends.triton.job import Job
 from axialformer.backends.triton.masks import Tables
+from axialformer.backends.triton.replay import Form, Launch
 from axialformer.backends.triton.scores import RANDOM_BITS, Draws, Scoring, Statistics
 from axialformer.backends.triton.tiles import Tiles, choose_splits, choose_tiles, register_pressure
 from axialformer.backends.triton.views import (
@@ -51,7 +52,29 @@ class Attention(NamedTuple):
     value: Tensor
     pattern: Pattern
     dropout: Dropout | None
+    turns: Tensor | None = None  # (batch or 1, frames, head_dim), for the queries
+    turns_keys: bool = False
     output_grad: Tensor | None = None
+
+    def form(self, *matrices: Tensor) -> tuple[Form, list[Tensor | None]]:
+        """Return what is known of calls like this one, and its tensors. ``matrices`` are more of them."""
+        queries, keys, first, end, bias, _ = self.pattern
+        rate, seed = self.dropout or (None, None)
+        given = [self.query, self.key, self.value, self.output_grad, *matrices]
+        others = [queries.rows, keys.rows, first, end, bias, seed, self.turns]
+        options = (
+            queries.gaps,
+            keys.gaps,
+            keys.shared,
+            rate,
+            self.turns_keys,
+            self.uses_tf32(),
+            self.query.get_device(),
+        )
+        return Form.of(given, others, options), given + others
+
+    def uses_tf32(self) -> bool:
+        return self.query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def logits_shape(self) -> tuple[int, int, int, int, int]:
         batch, groups, queries = self.pattern.queries.rows.shape
@@ -59,14 +82,15 @@ class Attention(NamedTuple):
 
     def tiles(self, own: int, walked: int) -> Tiles:
         tensors = (self.query, self.key, self.value, self.output_grad)
-        queries, keys, first, _, bias = self.pattern
+        first, _, bias = self.pattern[2:5]
         pressure = register_pressure(
             self.query.shape[-1],
             half=self.query.element_size() == 2,
             aligned=all(is_aligned(tensor) for tensor in tensors if tensor is not None),
             bias_bytes=0 if bias is None else bias.element_size(),
             dropout=self.dropout is not None,
-            pipelined_window=first is not None and not (queries.gaps and keys.gaps),
+            window=first is not None,
+            turns=self.turns is not None,
         )
         return choose_tiles(own, walked, pressure)
 
@@ -74,24 +98,22 @@ class Attention(NamedTuple):
         dropout = None if self.dropout is None else draws(*self.dropout)
         bias = None if self.pattern.bias is None else matrices(self.pattern.bias)
         guarded = tl.constexpr(bias is not None or self.pattern.first is not None)
-        tf32 = self.query.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        precision = tl.constexpr("tf32" if tf32 else "ieee")
+        precision = tl.constexpr("tf32" if self.uses_tf32() else "ieee")
         return Scoring(self.query.shape[-1] ** -0.5, bias, dropout, guarded, precision)
 
     def tables_by_query(self) -> Tables:
         return _tables(*self.pattern[:4])
 
-    def tables_by_key(self) -> Tables:
+    def windows_by_key(self) -> list[Tensor | None]:
         """Turn the windows round: they never fall, so the queries that read a key are a range too."""
-        queries, keys, first, end, _ = self.pattern
-        if first is not None and end is not None:
-            first, end = self._queries_past(end), self._queries_past(first)
-        return _tables(keys, queries, first, end)
-
-    def _queries_past(self, bounds: Tensor) -> Tensor:
-        """For each key, count the queries whose bound is at or before it."""
-        keys = torch.arange(self.logits_shape()[4], device=bounds.device).repeat(*bounds.shape[:2], 1)
-        return torch.searchsorted(bounds.contiguous(), keys, right=True)
+        first, end = self.pattern[2:4]
+        if first is None or end is None:
+            return [None, None]
+        keys = torch.arange(self.logits_shape()[4], device=end.device)
+        return [
+            torch.searchsorted(each.contiguous(), keys.repeat(*each.shape[:2], 1), right=True)
+            for each in (end, first)
+        ]
 
 
 class Grid(NamedTuple):
@@ -111,26 +133,31 @@ def run(kernel: Any, grid: tuple[int, int], tiles: Tiles, *arguments: object) ->
 
 
 def _launch(
-    kernel: Any, call: Attention, grid: Grid, saved: Statistics, tables: Tables, *own: object
-) -> None:
+    kernel: Any, call: Attention, grid: Grid, saved: list[Tensor], tables: Tables, *own: object
+) -> Launch:
     sizes = Sizes(*disguise((*grid.shape[1:], grid.tile_count)))
     tile_shape = tl.constexpr(grid.tiles.own), tl.constexpr(grid.tiles.walked)
-    query, key, value = map(vectors, (call.query, call.key, call.value))
-    output_grad = None if call.output_grad is None else vectors(call.output_grad)
-    job = Job(query, key, value, output_grad, saved, tables, call.scoring(), sizes, *tile_shape)
-    run(kernel, (math.prod(grid.shape[:3]) * grid.tile_count, grid.splits), grid.tiles, job, *own)
+    inputs = [None if each is None else vectors(each) for each in (*call[:3], call.output_grad)]
+    turns, frames = None, call.logits_shape()[3]
+    if call.turns is not None:
+        turns, frames = vectors(call.turns.transpose(0, 1))._replace(data=call.turns), call.turns.shape[1]
+    turning = turns, turns if call.turns_keys else None, *disguise([call.logits_shape()[3] // frames])
+    job = Job._make((*inputs, *turning, _statistics(call, saved), tables, call.scoring(), sizes, *tile_shape))
+    programs = math.prod(grid.shape[:3]) * grid.tile_count, grid.splits
+    return run(kernel, programs, grid.tiles, job, *own), programs, (job, *own)
 
 
-def _over_queries(kernel: Any, call: Attention, saved: Statistics, *tensors: Tensor) -> None:
+def _over_queries(kernel: Any, call: Attention, saved: list[Tensor], *tensors: Tensor) -> Launch:
     *_, queries, keys = shape = call.logits_shape()
     tiles = call.tiles(queries, keys)
     grid = Grid(shape, tiles, triton.cdiv(queries, tiles.own))
-    _launch(kernel, call, grid, saved, call.tables_by_query(), *map(vectors, tensors))
+    return _launch(kernel, call, grid, saved, call.tables_by_query(), *map(vectors, tensors))
 
 
 def _clear_unheld(result: Tensor, sequences: Sequences, splits: int = 1) -> Tensor:
     """Zero a result, unless a kernel is sure to write every row."""
-    return result.zero_() if sequences.gaps or sequences.rows.numel() * splits != len(result) else result
+    sure = sequences.complete or (not sequences.gaps and sequences.rows.numel() * splits == result.shape[0])
+    return result if sure else result.zero_()
 
 
 def _partial_sums(result: Tensor, splits: int) -> Tensor:
@@ -145,60 +172,75 @@ def _add_up(partial_sums: Tensor, result: Tensor) -> None:
         result.copy_(partial_sums.unflatten(0, (len(result), -1)).sum(1))
 
 
-def _saved(statistics: list[Tensor], baseline: Tensor | None = None) -> Statistics:
+def _statistics(call: Attention, saved: list[Tensor]) -> Statistics:
     """The peak stands in for what goes unused: Triton 3.6 garbles a tuple of views and None."""
-    peak, inverse_total, *shift = map(statistic, statistics)
-    third = peak if baseline is None else statistic(baseline)
-    return Statistics(peak, inverse_total, third, shift[0] if shift else peak)
+    views = [statistic(each) for each in saved]
+    baseline, shift = -1 if call.output_grad is not None else 0, 0 if call.pattern.bias is None else 2
+    return Statistics(views[0], views[1], views[baseline], views[shift])
 
 
 def forward(call: Attention, results: list[Tensor]) -> None:
-    """Fill the output and the ``(batch, group, heads, queries)`` statistics."""
-    output, *statistics = results
-    if len(call.query) == 0 or len(call.key) == 0:
+    """Fill the output and the ``(batch, group, heads, queries)`` statistics, which are fresh."""
+    output, *saved = results
+    if output.shape[0] == 0 or call.key.shape[0] == 0:
         for result in results:
             result.zero_()
         return
+    _clear_unheld(output, call.pattern.queries)
+    form, tensors = call.form()
     with torch.cuda.device_of(output):
-        _over_queries(forward_kernel, call, _saved(statistics), _clear_unheld(output, call.pattern.queries))
+        form.launch("forward", tensors + results, lambda: _over_queries(forward_kernel, call, saved, output))
 
 
 def backward(call: Attention, results: list[Tensor], grads: list[Tensor]) -> None:
     """Fill the gradients of the query, key and value, and of the bias if there is a fourth."""
-    if len(call.query) == 0 or len(call.key) == 0:
+    output, *saved = results
+    if output.shape[0] == 0 or call.key.shape[0] == 0:
         for grad in grads:
             grad.zero_()
         return
-    output, *statistics = results
-    saved = _saved(statistics, torch.empty_like(statistics[0]))
+    saved.append(torch.empty_like(saved[0]))  # the baseline
+    form, tensors = call.form(output, _clear_unheld(grads[0], call.pattern.queries))
+    tensors += saved
     with torch.cuda.device_of(output):
-        _over_queries(query_grad_kernel, call, saved, output, _clear_unheld(grads[0], call.pattern.queries))
-        _key_value_grads(call, saved, grads[1:3])
+        form.launch("query", tensors, lambda: _over_queries(query_grad_kernel, call, saved, output, grads[0]))
+        _key_value_grads(call, form, tensors, saved, grads[1:3])
         if len(grads) == 4:
-            _bias_grad(call, saved, grads[3])
+            _bias_grad(call, form, tensors, saved, grads[3])
 
 
-def _key_value_grads(call: Attention, saved: Statistics, grads: list[Tensor]) -> None:
+def _key_grid(call: Attention) -> Grid:
     *_, queries, keys = shape = call.logits_shape()
-    tiles, sequences = call.tiles(keys, queries), call.pattern.keys
-    key_tiles = triton.cdiv(keys, tiles.own)
-    splits = choose_splits(math.prod(shape[:3]) * key_tiles, triton.cdiv(queries, tiles.walked))
+    tiles = call.tiles(keys, queries)
+    count = triton.cdiv(keys, tiles.own)
+    return Grid(
+        shape, tiles, count, choose_splits(math.prod(shape[:3]) * count, triton.cdiv(queries, tiles.walked))
+    )
+
+
+def _key_value_grads(
+    call: Attention, form: Form, tensors: list[Tensor | None], saved: list[Tensor], grads: list[Tensor]
+) -> None:
+    pattern, grid = call.pattern, form.once("key grid", lambda: _key_grid(call))
+    sequences, splits, windows = pattern.keys, grid.splits, pattern.once("by key", call.windows_by_key)
     if sequences.shared:
-        slots, offsets = _slots_by_row(sequences.rows, len(call.key))
+        slots, offsets = pattern.once("slots", _slots_by_row, sequences.rows, len(call.key))
         sums = [
             grad.new_empty(slots.numel() * splits, *grad.shape[1:], dtype=torch.float32) for grad in grads
         ]
     else:
         slots = sequences.rows
         sums = [_clear_unheld(_partial_sums(grad, splits), sequences, splits) for grad in grads]
-    grid = Grid(shape, tiles, key_tiles, splits)
-    _launch(
-        key_value_grad_kernel, call, grid, saved, call.tables_by_key(), scalars(slots), *map(vectors, sums)
-    )
+
+    def first() -> Launch:
+        tables = _tables(sequences, pattern.queries, *windows)
+        return _launch(key_value_grad_kernel, call, grid, saved, tables, scalars(slots), *map(vectors, sums))
+
+    form.launch("key", [*tensors, *windows, slots, *sums], first)
     for parts, grad in zip(sums, grads, strict=True):
         if sequences.shared:
             arguments = vectors(parts), offsets * splits, vectors(grad)
-            run(shared_grad_kernel, (len(grad), shape[2]), Tiles(1, PARTS.value, 2), *arguments)
+            run(shared_grad_kernel, (len(grad), grid.shape[2]), Tiles(1, PARTS.value, 2), *arguments)
         else:
             _add_up(parts, grad)
 
@@ -216,20 +258,30 @@ def _slots_by_row(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return slots.view(rows.shape), offsets
 
 
-def _bias_grad(call: Attention, saved: Statistics, grad: Tensor) -> None:
+def _bias_grid(call: Attention, own_shape: torch.Size) -> tuple[Grid, Sizes, int]:
+    """Return the grid over the bias, and the sizes and number of the tiles that each tile is broadcast to."""
+    *_, queries, keys = shape = call.logits_shape()
+    tiles = call.tiles(queries, keys)
+    batches, groups, heads, lines = (full // own for full, own in zip(shape[:4], own_shape, strict=False))
+    copied_tiles = triton.cdiv(lines, tiles.own)
+    copy_count = batches * groups * heads * copied_tiles
+    own_tiles = triton.cdiv(own_shape[3], tiles.own) * triton.cdiv(keys, tiles.walked)
+    splits = choose_splits(math.prod(own_shape[:3]) * own_tiles, copy_count)
+    copies = Sizes(*disguise((groups, heads, queries, keys, copied_tiles)))
+    return Grid(own_shape, tiles, own_tiles, splits), copies, disguise([copy_count])[0]
+
+
+def _bias_grad(
+    call: Attention, form: Form, tensors: list[Tensor | None], saved: list[Tensor], grad: Tensor
+) -> None:
     if grad.shape[-1] == 1:  # The softmax ignores what is added to all of a query's logits alike.
         grad.zero_()
         return
-    *_, queries, keys = shape = call.logits_shape()
-    tiles = call.tiles(queries, keys)
-    batches, groups, heads, lines = (full // own for full, own in zip(shape[:4], grad.shape, strict=False))
-    copied_tiles = triton.cdiv(lines, tiles.own)
-    copy_count = batches * groups * heads * copied_tiles
-    own_tiles = triton.cdiv(grad.shape[3], tiles.own) * triton.cdiv(keys, tiles.walked)
-    splits = choose_splits(math.prod(grad.shape[:3]) * own_tiles, copy_count)
-    sums = _partial_sums(grad, splits)
-    copies = Sizes(*disguise((groups, heads, queries, keys, copied_tiles)))
-    grid = Grid(grad.shape, tiles, own_tiles, splits)
-    own = matrices(sums), copies, *disguise([copy_count])
-    _launch(bias_grad_kernel, call, grid, saved, call.tables_by_query(), *own)
+    grid, *copies = form.once("bias grid", lambda: _bias_grid(call, grad.shape))
+    sums = _partial_sums(grad, grid.splits)
+    form.launch(
+        "bias",
+        [*tensors, sums],
+        lambda: _launch(bias_grad_kernel, call, grid, saved, call.tables_by_query(), matrices(sums), *copies),
+    )
     _add_up(sums, grad)

@@ -10,6 +10,8 @@ import triton.language as tl
 
 from axialformer.backends.triton.views import Site, View, pointers
 
+_SCAN = tl.constexpr(128)  # positions that are searched for rows at once
+
 
 class Tables(NamedTuple):
     """The rows on both axes. Own position ``i`` meets the walked ones from ``first[i]`` up to ``end[i]``."""
@@ -32,12 +34,13 @@ class Own(NamedTuple):
 
 
 class Walked(NamedTuple):
-    """A tile on the other axis, and its index."""
+    """A tile on the other axis, and its index. ``readable`` is ``present``, laid out for the logits."""
 
     step: Any
     positions: Any
     rows: Any
     present: Any
+    readable: Any
 
 
 @triton.jit
@@ -56,22 +59,17 @@ def load_own(
 
 
 @triton.jit
-def load_walked(
-    tables: Tables, site: Site, step: tl.tensor, tile: tl.constexpr, count: tl.tensor
-) -> tuple[Walked, tl.tensor]:
-    """Return a tile, and whether any of it is present."""
+def load_walked(tables: Tables, site: Site, step: tl.tensor, tile: tl.constexpr, count: tl.tensor) -> Walked:
     positions = step * tile + tl.arange(0, tile)
     present = positions < count
     rows = tl.load(pointers(tables.walked, site, positions), present, -1)
+    readable = present
     if tables.walks_gaps:
+        present = rows >= 0
         # Packed into one integer that all threads test, or each would load the many rows that it needs.
         shifts = tl.arange(0, tile).to(tl.uint64 if tile > 32 else tl.uint32)
-        bits = tl.sum((rows >= 0).to(shifts.dtype) << shifts)
-        present, any_present = (bits >> shifts) & 1 != 0, bits != 0
-    else:
-        # A constant, which leaves the caller's loop free of branches, so that it can be pipelined.
-        any_present = True
-    return Walked(step, positions, rows, present), any_present
+        readable = (tl.sum(present.to(shifts.dtype) << shifts) >> shifts) & 1 != 0
+    return Walked(step, positions, rows, present, readable)
 
 
 @triton.jit
@@ -83,8 +81,26 @@ def tile_range(own: Own, tile: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def walk(
+    tables: Tables, site: Site, own: Own, tile: tl.constexpr, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same, less the tiles of gaps at either end. A loop that tested each tile would not be pipelined."""
+    start, stop = tile_range(own, tile)
+    if tables.walks_gaps:
+        limit = tl.minimum(stop * tile, count)
+        firsts, ends = tl.full([_SCAN], 0, tl.int32) + stop * tile, tl.full([_SCAN], 0, tl.int32)
+        for base in tl.range(start * tile, limit, _SCAN, num_stages=1):
+            positions = base + tl.arange(0, _SCAN)
+            present = tl.load(pointers(tables.walked, site, positions), positions < limit, -1) >= 0
+            firsts = tl.where(present, tl.minimum(firsts, positions), firsts)
+            ends = tl.where(present, positions + 1, ends)
+        start, stop = tl.min(firsts) // tile, (tl.max(ends) + tile - 1) // tile
+    return start, stop
+
+
+@triton.jit
 def allowed_pairs(tables: Tables, own: Own, walked: Walked) -> tl.tensor:
-    allowed = own.present[:, None] & walked.present[None, :]
+    allowed = own.present[:, None] & walked.readable[None, :]
     if tables.first is not None:
         positions = walked.positions[None, :]
         allowed &= (positions >= own.first[:, None]) & (positions < own.end[:, None])

@@ -17,14 +17,14 @@ class Tiles(NamedTuple):
 
 
 def register_pressure(
-    head_dim: int, *, half: bool, aligned: bool, bias_bytes: int, dropout: bool, pipelined_window: bool
+    head_dim: int, *, half: bool, aligned: bool, bias_bytes: int, dropout: bool, window: bool, turns: bool
 ) -> int:
     """Rank inputs by the registers that a tile of them takes, from 0 up. Set from the compiler's counts."""
     if bias_bytes:  # With a bias, a head of 16 takes more registers than one of 32.
         base = 1 if 16 < head_dim <= 32 else 2 if head_dim <= 64 else 4
     else:
-        base = (head_dim > 32) + (head_dim > 64) + pipelined_window
-    return base + dropout + 2 * (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
+        base = (head_dim > 32) + (head_dim > 64) + window
+    return base + turns + dropout + 2 * (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
 
 
 def choose_tiles(own: int, walked: int, pressure: int) -> Tiles:

@@ -18,7 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 from axialformer.backends.triton import attend, refusals
 from axialformer.dropout import Dropout, new_seed
+from axialformer.encodings import rotate
 from axialformer.plan.patterns import GAP, Pattern, Sequences
+from tests.support import patterns
 from tests.support.patterns import sliding
 from tests.support.seam import (
     DEVICE,
@@ -40,10 +42,15 @@ from tests.support.seam import (
 
 pytest.importorskip("triton")
 
-from axialformer.backends.triton import launch, ops
+from axialformer.backends.triton import launch, ops, replay
 from axialformer.backends.triton.tiles import choose_splits, choose_tiles
 
 needs_interpreter = pytest.mark.skipif(DEVICE != "cpu", reason="watches the interpreter")
+
+
+@pytest.fixture(autouse=True)
+def _first_launches():
+    replay.FORMS.clear()  # a replay would pass by the tests that watch `launch.run`
 
 
 def dropping(rate, seed):
@@ -155,6 +162,49 @@ def test_views_of_a_fused_projection_are_read_in_place():
         check(tensors, pattern)
     for job in (call.args[3] for call in run.call_args_list):
         assert [view.data.data_ptr() for view in job[:3]] == [part.data_ptr() for part in tensors]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [(torch.float32, 16), (torch.float16, 18), (torch.bfloat16, 32)]
+)
+@pytest.mark.parametrize("whole", [False, True], ids=["three queries a frame", "a whole projection"])
+def test_rows_are_turned_by_their_frames(whole, dtype, head_dim):
+    options = {"batch": 2, "head_dim": head_dim, "dtype": dtype, "present": (0.8, 0.8)}
+    tensors, pattern = problem(
+        36, 36 if whole else 5, **options, window=band(36, 9, 2) if whole else (None, None)
+    )
+    rows, angles = pattern.queries.rows[:, 0], 6 * randn(2, 36 if whole else 12, head_dim // 2)
+    turns = torch.stack((angles.cos(), angles.sin()), 3).flatten(2)
+    by_row = randn(len(tensors[0]), 1, head_dim)
+    by_row[rows[rows != GAP], 0] = turns.repeat_interleave(1 if whole else 3, 1)[rows != GAP]
+    if whole:
+        tensors, pattern = list(randn(3, *by_row.shape, dtype=dtype)), pattern._replace(keys=pattern.queries)
+
+    def actual(query, key, value, pattern):
+        roles = (torch.stack((query, key, value), 2), None, None) if whole else (query, key, value)
+        return attend(*roles, pattern, None, turns)
+
+    def by_hand(query, key, value, pattern):
+        return patterns.expected(rotate(query, by_row), rotate(key, by_row) if whole else key, value, pattern)
+
+    check(tensors, pattern, actual, by_hand)
+
+
+def test_a_whole_projection_has_its_gradients_written_into_one_buffer():
+    heads, pattern = randn(5, 2, 3, 16).requires_grad_(), problem(5, 5)[1]
+    with mock.patch.object(launch, "run", wraps=launch.run) as run:
+        [grad] = torch.autograd.grad(attend(heads, None, None, pattern, None).sum(), heads)
+    written = run.call_args_list[1].args[-1], *run.call_args_list[2].args[-2:]
+    assert [each.data.data_ptr() for each in written] == [each.data_ptr() for each in grad.unbind(2)]
+
+
+@needs_gpu
+def test_a_launch_is_replayed_on_other_tensors():
+    for built in 3, 0:
+        inputs = problem(70, 70, groups=2, dtype=torch.float16, present=(0.7, 0.7), window=band(70, 9, 2))
+        with mock.patch.object(launch, "run", wraps=launch.run) as run:
+            check(*inputs)
+        assert run.call_count == built
 
 
 def test_expanded_and_oddly_strided_inputs():
@@ -299,11 +349,16 @@ def tiles_visited(tensors, pattern):
         ((None, None), {}, 9),
         (band(192, past=192, future=0), {}, 12),  # of 18 narrower tiles
         (band(192, past=5, future=0), {}, 8),
-        ((None, None), {"keys": ~between(192, 64, 128)}, 6),
+        ((None, None), {"keys": between(192, 70, 120)}, 3),
+        (
+            (None, None),
+            {"keys": ~between(192, 64, 128)},
+            (6 * 9 + 3 * 5) / 9,
+        ),  # only its own gradient skips it
         ((None, None), {"queries": between(192, 127, 128)}, 3),
         ((None, None), {"keys": between(192, 0, 0)}, 0),
     ],
-    ids=["dense", "causal", "band", "hole in the keys", "one query", "no keys"],
+    ids=["dense", "causal", "band", "a short stay", "hole in the keys", "one query", "no keys"],
 )
 def test_tiles_with_nothing_to_read_are_skipped(window, kept, visited):
     tensors, pattern = problem(192, 192, dtype=torch.float16, window=window)
@@ -406,10 +461,21 @@ def test_float32_follows_the_matmul_precision(setting, precision):
 def test_opcheck(everything):
     tensors = [part.requires_grad_() for part in randn(3, 3, 1, 16).unbind(1)]
     rows = torch.arange(3, device=DEVICE)[None, None]
-    options = (None, rows, rows, None, None, None, 0.0, False, False, False)
+    options = (None, rows, rows, None, None, None, None, 0.0, [False] * 5)
     if everything:
         bias, seed = randn(1, 1, 1, 3, 3).requires_grad_(), torch.tensor(7, device=DEVICE)
-        options = (bias, rows - 1, rows - 1, rows * 0, rows + 1, seed, 0.5, True, True, True)
+        options = (
+            bias,
+            rows - 1,
+            rows - 1,
+            rows * 0,
+            rows + 1,
+            seed,
+            randn(1, 3, 16),
+            0.5,
+            [True, False] * 2 + [True],
+        )
+        tensors = [randn(3, 1, 3, 16).requires_grad_(), None, None]
     torch.library.opcheck(ops.attention, (*tensors, *options))
 
 
@@ -478,3 +544,8 @@ def test_triton_is_imported_at_first_use_even_inside_a_compiled_graph():
 def test_kernels_compile_for_real_cards_without_spills():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     run_python("-m", "tests.support.compile_kernels", "--quick", environment=environment)
+
+
+def test_a_replayed_launch_is_the_same_launch():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    run_python("-m", "tests.support.replayed_launches", environment=environment)
