@@ -31,7 +31,8 @@ class GraphNetwork(nn.Module):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         sent, received = self.edge(x).chunk(2, dim=-1)
         sent = sent.where(mask[..., None], -torch.inf)  # the ReLU makes an absent sender's message 0
-        messages = (received[:, :, :, None] + sent[:, :, None]).relu_().sum(dim=3)
+        received = received.contiguous()
+        messages = sum((received + each).relu_() for each in sent.split(1, dim=2))  # each fits the cache
         senders = mask.sum(dim=2).clamp(min=1)[..., None, None]
         return x + self.node(torch.cat([x, messages / senders], dim=-1))
 
