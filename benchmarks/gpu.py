@@ -52,7 +52,7 @@ def sanitizer_command(tool):
 
 def row_command(row, out):
     test = f"benchmarks/test_gpu.py::test_a_row[{row}]"
-    return [*PYTEST, "-q", test, "--benchmark-json", file_of(row, out, ".json")]
+    return [*PYTEST, "-q", test, "--benchmark-quiet", "--benchmark-json", file_of(row, out, ".json")]
 
 
 def file_of(name, out, ending):
@@ -102,12 +102,15 @@ def summary(outcomes, out):
     tables = report.tables([record for result in results for record in result["records"]])
     machine = [report.machine(result["machine_info"]) for result in results[:1]]
     return "\n\n".join(
-        [*machine, *tables.values(), report.markdown(["stage", "outcome", "last line"], outcomes)]
+        [*machine, *tables.values(), report.markdown(["stage or row", "outcome", "last line"], outcomes)]
     )
 
 
 def main():
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    titles = "; ".join(map(str, ROWS))
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.gpu", description=__doc__, epilog=f"The rows: {titles}"
+    )
     parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU, at tiny sizes")
     parser.add_argument("--out", type=Path, default=ROOT / "outputs/gpu", help="folder for results and logs")
     parser.add_argument("--seconds", type=float, help="the budget: by default 465, or 3600 with --cpu")
@@ -116,9 +119,12 @@ def main():
     parser.add_argument("--rows", default="", metavar="REGEX", help="choose rows by their titles")
     options = parser.parse_args()
     options.out, options.seconds = options.out.resolve(), options.seconds or (3600 if options.cpu else 465)
-    rows = [str(row) for row in ROWS if re.search(options.rows, str(row))]
+    try:
+        rows = [str(row) for row in ROWS if re.search(options.rows, str(row))]
+    except re.error as error:
+        parser.error(f"--rows must be a regular expression: {error}")
     if not rows:
-        parser.error(f"no row matches {options.rows!r}")
+        parser.error(f"no row matches {options.rows!r}. They are: {titles}")
     if not (options.cpu or torch.cuda.is_available()):
         parser.error("torch sees no GPU. To rehearse without one, pass --cpu")
     options.out.mkdir(parents=True, exist_ok=True)

@@ -139,11 +139,18 @@ def tables(records):
             [record["scene"] for record in records if "scene" in record],
         ),
         "traced": (
-            ["case", "inference", "training", "operators on the host", "host waits", "limit in inference"],
+            [
+                "case",
+                "inference: operators, GB",
+                "training",
+                "the host's operators",
+                "waits",
+                "limit in inference",
+            ],
             [record["traced"] for record in records if "traced" in record],
         ),
         "gpu": (
-            ["case", "back end", "ours", "against", "its", "gain", "target"],
+            ["case", "back end", "ours", "fastest peer", "the peer", "gain", "target, and who is absent"],
             [row for record in records if "absent" in record for row in gpu_rows(record)],
         ),
         "speed": ([*header, "of the ceiling"], list(gain_rows(records, "speed"))),

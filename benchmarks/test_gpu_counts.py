@@ -40,11 +40,11 @@ def counts(shape, backend, trains=False, subject="block", static=False):
     return trace.counts()
 
 
-# The most that each may take in inference. Where that is not the target, the target follows.
+# The most operators and GB that each may take in inference.
 LIMITS = {
     ("dense", "auto"): (23, 3.7),
     ("half absent", "auto"): (70, 2.4),
-    (README, "auto"): (150, 6.2, "100 operators and 5 GB: missed"),
+    (README, "auto"): (150, 6.2),  # the aim is 100 and 5
     ("dense", "triton"): (23, 3.7),
     ("half absent", "triton"): (45, 2.4),
     (README, "triton"): (60, 3.65),
@@ -53,10 +53,10 @@ LIMITS = {
 
 @pytest.mark.parametrize(("case", "backend"), LIMITS)
 def test_operators_and_bytes_of_a_block(record, case, backend):
-    (operators, gigabytes, *missed), found = LIMITS[case, backend], counts(CASES[case], backend)
+    (operators, gigabytes), found = LIMITS[case, backend], counts(CASES[case], backend)
     trained = counts(CASES[case], backend, trains=True)
     cells = [f"{each.operators}, {each.gigabytes:.2f}" for each in (found, trained)]
-    limit = ". Target: ".join([f"{operators}, {gigabytes}", *missed])
+    limit = f"{operators}, {gigabytes}"
     record["traced"] = [f"{case}, `{backend}`", *cells, str(found.host_operators), str(trained.waits), limit]
     assert found.operators <= operators
     assert found.gigabytes <= gigabytes
