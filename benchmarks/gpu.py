@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,7 +22,8 @@ ROOT = Path(__file__).parents[1]
 PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
 STAGES = ("tests", "sanitizer", "rows")
 TESTS_SHARE = 0.35  # of the budget, at most
-ROWS_AT_ONCE = 6  # they compile together, and then take turns at being timed
+GRACE = 5  # seconds
+ROWS_AT_ONCE = 4  # they compile together, and then take turns at being timed
 # Between them: each kernel and dtype, ragged tiles, split loops, odd strides, a bias, dropout and rotation.
 SANITIZED = "over_several_tiles or split_the_key or oddly_strided or same_dropout or turned"
 
@@ -59,30 +60,40 @@ def file_of(name, out, ending):
     return out / (re.sub(r"\W+", "-", name) + ending)
 
 
-def _kill_with_its_workers(process):
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def _stop(processes):
+    """Interrupt them first, so that pytest prints its failures. Then kill them with their workers."""
+    for sent in signal.SIGINT, signal.SIGKILL:
+        deadline = time.monotonic() + GRACE
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, sent)
+        for process in processes:
+            _outcome(process, deadline)
+
+
+def _outcome(process, deadline):
+    try:
+        return "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
+    except subprocess.TimeoutExpired:
+        return "overran"
 
 
 def run_together(commands, deadline, out):
     """Yield each one's name, how it ended, and the last line of its log. A command of None is skipped."""
-    with ExitStack() as stack:
-        running = {}
+    running = {}
+    try:
         for name, command in commands.items():
             if command is None or time.monotonic() > deadline:
                 yield name, "not reached" if command else "skipped", ""
                 continue
-            log = stack.enter_context(file_of(name, out, ".log").open("w"))
-            running[name] = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, process_group=0)
-            stack.callback(_kill_with_its_workers, running[name])
-        for name, process in running.items():
-            try:
-                status = "failed" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
-            except subprocess.TimeoutExpired:
-                status = "overran"
-            lines = file_of(name, out, ".log").read_text(errors="replace").strip().splitlines() or [""]
-            yield name, status, lines[-1].strip("= ").replace("|", "/")
+            with file_of(name, out, ".log").open("w") as log:
+                running[name] = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, process_group=0)
+        outcomes = {name: _outcome(process, deadline) for name, process in running.items()}
+    finally:
+        _stop(running.values())
+    for name, outcome in outcomes.items():
+        lines = file_of(name, out, ".log").read_text(errors="replace").strip().splitlines() or [""]
+        yield name, outcome, lines[-1].strip("= ").replace("|", "/")
 
 
 def run(options, rows):
@@ -113,12 +124,12 @@ def main():
     )
     parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU, at tiny sizes")
     parser.add_argument("--out", type=Path, default=ROOT / "outputs/gpu", help="folder for results and logs")
-    parser.add_argument("--seconds", type=float, help="the budget: by default 465, or 3600 with --cpu")
+    parser.add_argument("--seconds", type=float, help="the budget: by default 460, or 3600 with --cpu")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--tests", default="", metavar="EXPRESSION", help="choose tests, as pytest -k does")
     parser.add_argument("--rows", default="", metavar="REGEX", help="choose rows by their titles")
     options = parser.parse_args()
-    options.out, options.seconds = options.out.resolve(), options.seconds or (3600 if options.cpu else 465)
+    options.out, options.seconds = options.out.resolve(), options.seconds or (3600 if options.cpu else 460)
     try:
         rows = [str(row) for row in ROWS if re.search(options.rows, str(row))]
     except re.error as error:

@@ -26,12 +26,17 @@ def frequencies(dim, min_period, max_period, device):
 
 def turns(times, table):
     phases = times[..., None] * table
-    return torch.complex(phases.cos().float(), phases.sin().float())
+    return torch.stack((phases.cos().float(), phases.sin().float()), -1)
 
 
 def rotated(x, turns):
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).type_as(x)
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # the compiler fuses no complex arithmetic
+        (real, imaginary), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        pairs = torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1)
+    else:
+        pairs = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return pairs.flatten(-2).type_as(x)
 
 
 class Rearranged(nn.Module):
@@ -185,9 +190,9 @@ class Timed(Sdpa):
         inside = self.inside(times, context_times)
         query = rotated(query, now.repeat_interleave(agents, 0))
         key = rotated(key, turns(context_times[:, None], self.table))
-        mixed = self.kernel(query, key, value, self.windowed(query, key, inside, context_mask))
-        reads = (inside & keep).any(2).view(batch, time, 1, 1)
-        return self.out_proj(mixed.transpose(1, 2).reshape(x.shape)) * reads
+        reads = (inside & keep).any(2, keepdim=True)
+        mixed = self.kernel(query, key, value, self.windowed(query, key, inside | ~reads, context_mask))
+        return self.out_proj(mixed.transpose(1, 2).reshape(x.shape)) * reads[..., None]
 
 
 class Flex(Sdpa):

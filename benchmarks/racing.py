@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import time
 import traceback
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import accumulate
 from unittest.mock import patch
 
@@ -27,6 +27,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each worker tests t
 
 SHORTEST_TURN = 0.001 if SMOKE else 0.05  # seconds; a quicker call is repeated within its turn
 _PATIENCE = 300
+_BUILDING = 130  # seconds for all the contenders, if the race may go on without some
 _PAUSE = 0.015  # longer than a tick of the process's clock
 
 # A fork cannot use CUDA if any of the preloaded imports has touched it.
@@ -62,6 +63,7 @@ def seconds_per_call(function, repeats):
 
 def settle():
     """Wait until this process's threads have stopped spinning, so that they take no core from the next."""
+    torch.cuda.empty_cache()  # and no memory on a GPU
     for _ in range(200):
         before = time.process_time()
         time.sleep(_PAUSE)
@@ -92,6 +94,8 @@ def _first_call(function):
 
 def _turn(function):
     calls = taken = 0
+    if torch.cuda.is_available():
+        function()  # takes its memory back
     while taken < SHORTEST_TURN:
         repeats = calls // 2 + 1
         taken += repeats * seconds_per_call(function, repeats)
@@ -167,9 +171,11 @@ def _holding(exclusive):
         yield
 
 
-def _release_memory(_):
-    """The workers share a GPU."""
-    torch.cuda.empty_cache()
+def _warm_up(function):
+    """On a GPU a first call compiles kernels and plans, which others need not wait for."""
+    if torch.cuda.is_available():
+        function()
+        torch.cuda.empty_cache()  # the workers share its memory
 
 
 def race(
@@ -182,15 +188,20 @@ def race(
     """
     workers, results = {}, {name: {"seconds": []} for name in builders}
 
-    def ask(name, action):
+    def receive(name, patience=_PATIENCE, action=None):
         try:
-            return workers[name].ask(action) if name in results else None
+            if action is not None:
+                workers[name].send(action)
+            return workers[name].receive(patience)
         except (OSError, EOFError, RuntimeError) as error:
             if failures is None:
                 raise
             failures[name] = f"{type(error).__name__}: {error}"
             workers[name].close()
             del results[name]
+
+    def ask(name, action):
+        return receive(name, action=action) if name in results else None
 
     def take_turns(names):
         for name in names:
@@ -202,15 +213,18 @@ def race(
         with _holding(exclusive=False):
             for name, build in builders.items():  # they build, and perhaps compile, all at once
                 workers[name] = stack.enter_context(closing(Worker(build, environment)))
+                with suppress(BrokenPipeError):  # which shows again in its answer
+                    workers[name].send(_warm_up)
+            deadline = time.monotonic() + _BUILDING
             for name in builders:
-                ask(name, _release_memory)
+                receive(name, _PATIENCE if failures is None else max(deadline - time.monotonic(), 0))
         stack.enter_context(_holding(exclusive=True))
         samples = {}
         for name in builders:
             if answer := ask(name, _first_call):
                 results[name]["peak_bytes"], samples[name] = answer
         first, *others = list(results)
-        for name in samples.keys() & set(alike):
+        for name in samples.keys() & set(alike) - {first}:
             if not agree(samples[name], samples[first], tolerance):
                 assert failures is not None, f"{name} differs from {first}"
                 failures[name] = f"its result differs from that of {first}"

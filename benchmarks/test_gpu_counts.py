@@ -43,8 +43,8 @@ def counts(shape, backend, trains=False, subject="block", static=False):
 # The most operators and GB that each may take in inference.
 LIMITS = {
     ("dense", "auto"): (23, 3.7),
-    ("half absent", "auto"): (70, 2.4),
-    (README, "auto"): (150, 6.2),  # the aim is 100 and 5
+    ("half absent", "auto"): (75, 2.4),
+    (README, "auto"): (160, 6.2),  # the aim is 100 and 5
     ("dense", "triton"): (23, 3.7),
     ("half absent", "triton"): (45, 2.4),
     (README, "triton"): (60, 3.65),

@@ -1,6 +1,8 @@
 """How stock kernels are called: copies, memory, launches, and tracing."""
 
+import gc
 import math
+import weakref
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +13,7 @@ from torch.profiler import profile
 from axialformer.backends import reference, sdpa, xformers
 from axialformer.backends.stock import whole
 from axialformer.dropout import Dropout
-from axialformer.plan.patterns import GAP, Pattern, Sequences
+from axialformer.plan.patterns import GAP, Notes, Pattern, Sequences
 from tests.backends.test_seam import HEAD_DIM, HEADS, LAYOUTS, assert_close, case, results
 from tests.support.patterns import expected, sequences
 from tests.support.watching import Watch, saved_bytes
@@ -135,6 +137,20 @@ def test_one_large_bias_is_not_copied_for_each_sequence():
     pattern = pattern._replace(bias=torch.randn(1, 1, 1, 2000, 2000))
     with torch.no_grad():
         assert peak_bytes(lambda: sdpa.attend(*tensors, pattern, None)) < 250e6
+
+
+def test_what_a_pattern_keeps_goes_with_it():
+    *tensors, pattern = self_attention((2, 3, 5), 0.7)
+    pattern = pattern._replace(bias=torch.randn(1, 1, 1, 5, 5), notes=Notes(memo={}))
+    bias = weakref.ref(pattern.bias)
+    gc.disable()
+    try:
+        sdpa.attend(*tensors, pattern, None)
+        assert pattern.notes.memo
+        del pattern
+        assert bias() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("keys", [64, 65])

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 GPU = torch.device("cpu", 1)
 HALVES = (torch.bfloat16, torch.float16)
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
-_FREE |= {"scalar_tensor", "lift_fresh", "promote_types", "_assert_tensor_metadata"}
+_FREE |= {"lift_fresh", "promote_types", "_assert_tensor_metadata"}
 # These do not read their first argument.
 _WRITES = {"copy_", "fill_", "zero_", "index_copy_", "index_put_"}
 _WRITES |= {"new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
@@ -151,6 +151,10 @@ class Trace(TorchDispatchMode):
             result = _marked("unknown", _allocated(operator, args, kwargs))
         else:
             result = _STAND_INS.get(name, operator)(*args, **kwargs)
+        if name == "scalar_tensor":
+            return _marked("scalar", result)
+        if on_gpu:  # torch makes a number into a tensor on its operands' device
+            self.steps += [Step("scalar_tensor", 0) for each in inputs if _is("scalar", each)]
         if name not in _FREE:
             read = [each for each in inputs[name in _WRITES :] if each is not kwargs.get("out")]
             self.steps.append(Step(name, _bytes(read, result), on_gpu, waits))

@@ -29,7 +29,7 @@ def attend(
     """Run the kernel registered as ``name``. Unless ``kernel_drops``, dropout is done in plain products."""
     may_look = is_eager_cpu(query)
     if pattern.queries.gaps and may_look:
-        pattern = pattern.once("trimmed", trim, pattern)
+        pattern = pattern.once("trimmed", trim, pattern) or pattern
     in_rectangles = partial(_in_rectangles, name, dropout, dropout is not None and not kernel_drops)
     is_ragged = name == "sdpa" and ragged.fits(query, key, value, pattern, dropout)
     run = partial(ragged.attend if is_ragged else in_rectangles, query, pattern)

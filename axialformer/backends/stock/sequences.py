@@ -62,13 +62,13 @@ def _places(rows: Tensor, count: int) -> Tensor:
     return rows.new_full((count + 1,), rows.numel()).scatter(0, rows.flatten() - GAP, places)[1:]
 
 
-def trim(pattern: Pattern) -> Pattern:
-    """Drop empty sequences, close the gaps in the rest and cut them to the longest. It reads the tables."""
+def trim(pattern: Pattern) -> Pattern | None:
+    """Drop empty sequences, close the gaps in the rest and cut them to the longest, or else return None."""
     queries, keys, first, end, bias, notes = pattern
     keys_move = not (keys.grid or keys.shared)
     # A bias would be copied for each sequence, and windows on keys that stay put would drift apart.
     if queries.grid or bias is not None or (first is not None and not keys_move):
-        return pattern
+        return None
     asking, held = queries.rows != GAP, keys.rows != GAP
     lengths, before = asking.sum(2), F.pad(held.cumsum(2), (1, 0))
     sizes = torch.stack([lengths.count_nonzero(), lengths.amax(), before[..., -1].amax()])
