@@ -170,6 +170,8 @@ def sweep() -> Iterator[Case]:
         for features in ("w", "d", "f", "wdx", "g", "R", "gwR", "gwdR"):
             yield Case("bf16", head_dim, 300, 300, features)
         yield Case("bf16", head_dim, 6900, 30, "gwr")
+    yield Case("bf16", 32, 23, 23, "gf")
+    yield Case("bf16", 32, 23, 23, "gdf")
     yield Case("fp16", 16, 23, 23, "gR")
     yield Case("fp16", 18, 300, 300, "gwR")
     # Float32 may spill, so it needs only its largest tiles, for their shared memory.
@@ -209,7 +211,8 @@ def faults(case: Case | PairCase, capability: int, name: str, tiles: Tiles, used
     if width % 8 == 0 and elements_a_thread >= 8 and not used.wide:
         found.append("NO WIDE LOADS")
     walks = isinstance(case, Case) and name not in ("bias_grad_kernel", "shared_grad_kernel")
-    if walks and case.head_dim % 8 == 0 and not used.pipelined:
+    crowded = re.search("g.*([bfx]|d[rR])", case.features)
+    if walks and case.head_dim % 8 == 0 and not crowded and not used.pipelined:
         found.append("NOT PIPELINED")
     return found
 
@@ -227,7 +230,7 @@ def check(jobs: list[tuple[int, Case | PairCase]]) -> int:
             used = usage(compiled)
             found = faults(case, capability, kernel.__name__, tiles, used)
             failures += bool(found)
-            figures = "{}x{}x{} {:4} {:4} {:6}".format(*tiles, *used[:3])
+            figures = "{}x{}x{} {:4} {:4} {:6}".format(*tiles[:3], *used[:3])
             print(f"sm_{capability} {case} {kernel.__name__:21} {figures}", *found, flush=True)
     print(f"triton {triton.__version__}: {len(seen)} kernels compiled, {failures} with faults")
     return failures

@@ -92,7 +92,9 @@ class Attention(NamedTuple):
             window=first is not None,
             turns=self.turns is not None,
         )
-        return choose_tiles(own, walked, pressure)
+        gaps, tiles = self.pattern.queries.gaps or self.pattern.keys.gaps, choose_tiles(own, walked, pressure)
+        crowded = bias is not None or (self.turns is not None and self.dropout is not None)
+        return tiles._replace(stages=1) if gaps and crowded else tiles  # or registers would spill
 
     def scoring(self) -> Scoring:
         dropout = None if self.dropout is None else draws(*self.dropout)
@@ -127,7 +129,7 @@ class Grid(NamedTuple):
 
 def run(kernel: Any, grid: tuple[int, int], tiles: Tiles, *arguments: object) -> Any:
     # Unless told that it may use every register, the assembler spills a few to fit one more program.
-    options = {"num_warps": tiles.warps, "num_stages": 2, "maxnreg": 255, "enable_fp_fusion": True}
+    options = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": 255, "enable_fp_fusion": True}
     with np.errstate(all="ignore"):  # The interpreter would warn of each intended overflow to -inf.
         return kernel[grid](*arguments, **options)
 

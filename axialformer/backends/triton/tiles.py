@@ -14,6 +14,7 @@ class Tiles(NamedTuple):
     own: int
     walked: int
     warps: int
+    stages: int = 2  # of the loop's pipeline
 
 
 def register_pressure(
@@ -24,7 +25,8 @@ def register_pressure(
         base = 1 if 16 < head_dim <= 32 else 2 if head_dim <= 64 else 4
     else:
         base = (head_dim > 32) + (head_dim > 64) + window
-    return base + turns + dropout + 2 * (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
+    base += turns * (1 + (head_dim > 64))
+    return base + dropout + 2 * (bias_bytes > 4) + 2 * (not half) + 3 * (not aligned)
 
 
 def choose_tiles(own: int, walked: int, pressure: int) -> Tiles:
