@@ -143,7 +143,8 @@ def main():
     os.environ.update(OMP_NUM_THREADS="1", PYTHONUNBUFFERED="1", BENCHMARKS_LOCK=str(options.out / "lock"))
     if options.cpu:
         os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1", BENCHMARKS_SMOKE="1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop the stages, and still print
+    for each in signal.SIGTERM, signal.SIGINT:  # stop the stages, and still print
+        signal.signal(each, signal.default_int_handler)
     outcomes = []
     try:
         for outcome in run(options, rows if "rows" in options.stages else []):

@@ -19,7 +19,8 @@ with patch.dict(os.environ):  # the import sets the compiler's options
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Triton and process groups")
 
 
-def test_the_rehearsal_runs_tests_and_a_row_and_claims_nothing(tmp_path):
+def test_the_rehearsal_runs_tests_and_a_row_and_claims_nothing(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # which turns benchmarks off
     pytest.importorskip("pytest_benchmark")
     options = ["--cpu", "--out", tmp_path, "--tests", "test_tiles_fit", "--rows", "half absent, training"]
     done = subprocess.run(
@@ -34,8 +35,9 @@ def test_the_rehearsal_runs_tests_and_a_row_and_claims_nothing(tmp_path):
     assert ", met" not in text
 
 
-def test_each_command_ends_in_its_own_way_and_leaves_no_worker(tmp_path):
-    hangs = f"(sleep 1.5; touch {tmp_path}/late) & echo begun; wait"
+def test_each_command_ends_in_its_own_way_and_leaves_no_worker(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu, "GRACE", 0.1)
+    hangs = f"(sleep 2.5; touch {tmp_path}/late) & echo begun; wait"
     commands = {"a": ["sh", "-c", hangs], "b": ["sh", "-c", "echo no; exit 1"], "c": ["true"], "d": None}
     outcomes = sorted(gpu.run_together(commands, time.monotonic() + 0.7, tmp_path))
     assert outcomes == [
@@ -45,7 +47,7 @@ def test_each_command_ends_in_its_own_way_and_leaves_no_worker(tmp_path):
         ("d", "skipped", ""),
     ]
     assert list(gpu.run_together({"e": ["true"]}, 0, tmp_path)) == [("e", "not reached", "")]
-    time.sleep(1.2)
+    time.sleep(2.2)
     assert not (tmp_path / "late").exists()
 
 

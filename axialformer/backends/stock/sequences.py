@@ -19,7 +19,11 @@ def arrange(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> list
 
 
 def _cleared(tensor: Tensor, sequences: Sequences) -> Tensor:
-    return tensor.masked_fill((sequences.rows == GAP)[..., None, None], 0) if sequences.gaps else tensor
+    if not sequences.gaps:
+        return tensor
+    gaps = (sequences.rows == GAP)[..., None, None]
+    # ONNX Runtime cannot fill booleans.
+    return tensor & ~gaps if tensor.dtype == torch.bool else tensor.masked_fill(gaps, 0)
 
 
 def _arranged(matrices: list[Tensor], sequences: Sequences, pattern: Pattern) -> list[Tensor]:
