@@ -76,7 +76,7 @@ RECIPES["small"] = Recipe(
     annealed=True,
     augmentation="shapes",
     batch_size=1,
-    steps=2560,
+    steps=5120,
 )
 RECIPES["ours"] = replace(
     RECIPES["small"],

@@ -117,5 +117,5 @@ def test_table1_scores_every_system_and_resumes(tmp_path, monkeypatch):
 def test_every_run_of_table1_trains_on_as_many_frames():
     base = RECIPES["small"]
     for name, recipe in study.runs(base):
-        seconds = recipe.steps * recipe.batch_size * recipe.window / (12 if name.endswith("long") else 1)
+        seconds = recipe.steps * recipe.batch_size * recipe.window / (6 if name.endswith("long") else 1)
         assert seconds == pytest.approx(base.steps * 60, rel=1e-3)

@@ -36,7 +36,7 @@ def runs(base: Recipe) -> Iterator[tuple[str, Recipe]]:
         added = replace(base.architecture, reach=None)
         yield "Added timestamps", replace(base, architecture=added)
         larger = replace(added, dim=64, ff_dim=128, num_heads=4, depth=3)
-        longer = replace(base, architecture=larger, steps=12 * base.steps, learning_rate=5e-3)
+        longer = replace(base, architecture=larger, steps=6 * base.steps, learning_rate=5e-3)
         yield "Added timestamps long", longer
 
 
