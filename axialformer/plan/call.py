@@ -53,7 +53,7 @@ class Plan:
         self.dense, self.blind = dense or fixed, blind
         self.on_host = not x.is_cpu and cache is None and not dense and is_eager(x)  # where clocks are read
         self.packing = Packing.of(x, inputs.mask, blind or valueless or "reference" in backends)
-        whole = self.packing.mask is None or self.packing.slots is not None  # every row is a token
+        whole = self.packing.is_complete()
         self.fuses = whole and bool(backends) and backends <= {"auto", "cpu"} and not cpu.refusals(x)
         # What a kernel may take for the weights that it stands in for: under autocast, any.
         self.weight_dtype = None if self.fuses and torch.is_autocast_enabled("cpu") else x.dtype
@@ -97,13 +97,16 @@ class Plan:
         """``times`` or ``context_times``, to check and search. An eager call on a GPU waits once for both."""
         if self.on_host:
             return self.once("clocks", self._fetch_clocks)[name]
-        if name == "times" or self.inputs.context_times is None:
+        if name == "times":
             return Clock(self.frame_times(), self.frames_exist())
+        assert self.inputs.context_times is not None
         return Clock(self.inputs.context_times, self.context_used())
 
-    def _fetch_clocks(self) -> dict[str, Any]:
+    def _fetch_clocks(self) -> dict[str, Clock]:
         times, exist, events, used = self.inputs.times, None, self.inputs.context_times, None
         if times is not None or events is not None:
             times, exist, events, used = fetched(times, self.frames_exist(), events, self.context_used())
         frames = Clock(torch.arange(self.x.shape[1], device="cpu")[None] if times is None else times, exist)
-        return {"times": frames, "context_times": frames if events is None else Clock(events, used)}
+        return (
+            {"times": frames} if events is None else {"times": frames, "context_times": Clock(events, used)}
+        )

@@ -22,9 +22,8 @@ class Reach(NamedTuple):
     future: float
 
     def limits(self) -> list[float]:
-        return [
-            float(each) for each in (self[:1] if self.past == self.future else self) if 0 < each < math.inf
-        ]
+        sides = self[:1] if self.past == self.future else self
+        return [float(each) for each in sides if 0 < each < math.inf]
 
 
 def extremes(dtype: torch.dtype) -> tuple[float, float]:

@@ -40,6 +40,10 @@ class Packing(NamedTuple):
         rows = torch.arange(size, device=x.device).view(shape)
         return cls(rows if mask is None else rows.where(mask, GAP), mask, None)
 
+    def is_complete(self) -> bool:
+        """Whether every row is a token that is present."""
+        return self.mask is None or self.slots is not None
+
     def pack(self, grid: Tensor) -> Tensor:
         """Take ``(batch, time, agents, features)``."""
         if self.slots is not None:
@@ -75,9 +79,5 @@ class Packing(NamedTuple):
         rows = along(axis, self.rows)
         batch, groups, length = rows.shape
         grid = (batch, groups, length) if self.slots is None else None
-        complete, gaps, over_time = (
-            self.mask is None or self.slots is not None,
-            self.mask is not None,
-            axis == "time",
-        )
+        gaps, over_time, complete = self.mask is not None, axis == "time", self.is_complete()
         return Sequences(rows, gaps, grid, over_time, complete=complete, in_order=complete and not over_time)

@@ -20,9 +20,8 @@ from axialformer.plan.modes import is_blind
 Tile = tuple[slice, slice, slice]  # clips, queries, keys
 
 SHORT_KEYS = 64  # this many weights for each query take about the room of the query, key and value
-_SHORT_ON_A_GPU = (
-    512  # where tiles cost launches, and a mask that the heads share takes less than a block saves
-)
+# On a GPU tiles cost launches, and a mask that the heads share takes less than a block saves.
+_SHORT_ON_A_GPU = 512
 _FEWEST_QUERIES = 32
 _TILE_LOGITS = 2**22
 _TILE_OVERHEAD = 2**17  # logits that cost as much as starting a tile

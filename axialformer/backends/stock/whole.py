@@ -59,9 +59,8 @@ def attend_whole(
     if mask is not None and masks.spoiled is not None:
         tainted = ((mask != -math.inf) & masks.spoiled).any(-1, keepdim=True)
         result = torch.where(tainted.transpose(2, 3), math.nan, result)
-    if empty is None or (
-        pattern is not None and pattern.notes.all_read
-    ):  # the rest are gaps, and are dropped
+    only_gaps = pattern is not None and pattern.notes.all_read  # are empty, and those are dropped
+    if empty is None or only_gaps:
         return result
     return torch.where(empty.transpose(2, 3), 0, result)
 

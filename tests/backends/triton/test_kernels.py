@@ -526,6 +526,10 @@ def run_python(*arguments, environment=None):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def compiling():
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
 FIRST_USE = """
 import sys, torch
 from axialformer.backends.triton import attend
@@ -542,10 +546,8 @@ def test_triton_is_imported_at_first_use_even_inside_a_compiled_graph():
 
 
 def test_kernels_compile_for_real_cards_without_spills():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run_python("-m", "tests.support.compile_kernels", "--quick", environment=environment)
+    run_python("-m", "tests.support.compile_kernels", "--quick", environment=compiling())
 
 
 def test_a_replayed_launch_is_the_same_launch():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    run_python("-m", "tests.support.replayed_launches", environment=environment)
+    run_python("-m", "tests.support.replayed_launches", environment=compiling())
